@@ -128,7 +128,7 @@ def test_importing_is_enough_for_exported_and_compiled_programs(tmp_path):
     model, x = EveryOp().requires_grad_(False), torch.randn(32, 64)
     program = torch.export.export(model, (x,))
     decomposed = program.run_decompositions()
-    released = json.loads((PACKAGE.parent / "tests/release/v1/surface.json").read_text())["ops"]
+    released = json.loads((PACKAGE.parent / "tests/release/2518dcc/surface.json").read_text())["ops"]
     assert set(re.findall(r"ops\.mxquant\.(\w+)", decomposed.graph_module.code)) >= released.keys()
     torch.save((x, model(x)), tmp_path / "io.pt")
     torch.export.save(program, tmp_path / "exported.pt2")

@@ -18,7 +18,7 @@ CT = "compressed-tensors"
 MXFP4, MXFP6, MXFP8 = (MXConfig(elem_dtype=name) for name in ("fp4_e2m1", "fp6_e2m3", "fp8_e4m3"))
 NVFP4, FP8 = MXConfig(round_scales_to_power_of_2=False), Float8Config(quantize_activations=True)
 UNTIED, ATTENTION = {"tie_word_embeddings": False}, r"attn\."
-RELEASED = Path(__file__).parents[1] / "release" / "v1"
+RELEASED = Path(__file__).parents[1] / "release" / "5a32b0d"
 
 
 def quantized(kind, *steps, **changes):
@@ -195,7 +195,7 @@ def test_the_command_refuses_before_it_reads_a_weight(hf, tmp_path, monkeypatch,
     tiny("granitemoe").save_pretrained(tmp_path / "dense")
     command = ["quantize", str(tmp_path / "dense"), str(tmp_path / "out"), "--format", CT]
     with monkeypatch.context() as patch:
-        patch.setattr(hf._load._Slice, "__getitem__", lambda *_: pytest.fail("a weight was read"))
+        patch.setattr(hf.models.loading._Slice, "__getitem__", lambda *_: pytest.fail("a weight was read"))
         assert cli.main([*command, "--elem-dtype", "fp6_e2m3"]) == 1
     assert "no MXFP6" in capsys.readouterr().err
     assert cli.main([*command, "--nvfp4"]) == 0

@@ -19,7 +19,7 @@ import mxquant  # noqa: F401
 def open_and_save(file, scratch):
     value = torch.load(file, weights_only=False)
     torch.save(value, scratch / file.name)
-    if hasattr(value, "save_pretrained"):
+    if file.name.startswith("hf_"):
         value.save_pretrained(scratch / file.stem)
 
 
@@ -28,7 +28,7 @@ def main(scratch, *files):
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
     importlib.import_module("torchao")
     for file in files:
-        if file.name.startswith("hf_"):
+        if file.name.startswith(("hf_", "fuse_")):
             importlib.import_module("transformers.models.llama.modeling_llama")
         if os.fork() == 0:
             try:

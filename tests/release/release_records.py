@@ -1,6 +1,6 @@
-"""How a saved object, and the public surface, are written down. make.py stores these records and the tests compare.
+"""Records of saved objects and of the public surface. The make_*.py scripts store them, and the tests compare them.
 
-Only public names and the names in stored pickles are used here, so that private modules are free to move.
+Only public names are used here, so that private modules are free to move.
 """
 
 import argparse
@@ -8,7 +8,6 @@ import dataclasses
 import enum
 import hashlib
 import inspect
-import pkgutil
 from unittest import mock
 
 import torch
@@ -18,15 +17,6 @@ from mxquant import MXTensor, cli
 
 # Exact in every float dtype, and not drawn from a generator, whose stream may change with torch.
 X = ((torch.arange(3 * 64) * 37 % 101 - 50) / 32).view(3, 64)
-
-# Classes that users get as results and never construct, under the names that pickles give them.
-RESULT_CLASSES = {
-    "Summary": "mxquant.quantize:Summary",
-    "GPTQSummary": "mxquant.gptq:GPTQSummary",
-    "Report": "mxquant._report:Report",
-    "Layer": "mxquant._report:Layer",
-    "HookState": "mxquant.comm._ddp:HookState",
-}
 
 # Prefixes of private members, and of the hooks that FSDP2 and torchao define and call.
 _NOT_FOR_USERS = ("_", "fsdp_", "tensor_data_names")
@@ -118,8 +108,10 @@ def members(cls):
     return {name: parameters(value) if inspect.isroutine(value) else None for name, value in values.items()}
 
 
-def result_members(name):
-    return members(pkgutil.resolve_name(RESULT_CLASSES[name]))
+def result_members(pickle):
+    """`members` for the class of a stored result. Users get such an object, and never import its class."""
+    value = torch.load(pickle, weights_only=False)
+    return members(type(value[0] if isinstance(value, list) else value))
 
 
 class _ParserBuilt(BaseException):

@@ -1,4 +1,4 @@
-"""The public surface of release 5a32b0d, as v1/surface.json has it. It may grow, but not shrink or change."""
+"""The documented surface of the latest release, as its surface.json has it. It may grow, but not shrink or change."""
 
 import importlib
 import json
@@ -10,8 +10,9 @@ from release_records import describe_name, describe_parser, parameters, parser_o
 
 import mxquant
 
-SURFACE = json.loads((Path(__file__).parent / "v1" / "surface.json").read_text())
-NEED_TRANSFORMERS = {"mxquant.hf", "generate", "quantize", "eval"}
+RELEASES = Path(__file__).parent
+SURFACE = json.loads((RELEASES / "2518dcc" / "surface.json").read_text())
+NEED_TRANSFORMERS = {"mxquant.hf", "generate", "chat", "quantize", "eval", "2518dcc/fuse_summary"}
 
 
 def require_extras(request, name):
@@ -48,21 +49,12 @@ def assert_takes_the_same_values(now, then, where):
         assert then["choices"] is not None and set(then["choices"]) <= set(now["choices"]), where
 
 
-@pytest.mark.parametrize("name", SURFACE["modules"])
-def test_modules_import_and_keep_their_public_names(request, name):
-    require_extras(request, name)
-    module = importlib.import_module(name)
-    for public, home in SURFACE["homes"].items():
-        if home == name:
-            assert getattr(module, public) is getattr(mxquant, public)
-
-
 @pytest.mark.parametrize("module_name", SURFACE["names"])
 def test_names_and_signatures(request, module_name):
     require_extras(request, module_name)
     module = importlib.import_module(module_name)
     for name, then in SURFACE["names"][module_name].items():
-        assert module_name == "mxquant.cli" or name in module.__all__
+        assert name in module.__all__
         now = describe_name(getattr(module, name))
         assert_takes_the_same_calls(now.get("parameters", []), then.get("parameters", []), name)
         assert_has_the_members(now.get("members", {}), then.get("members", {}), name)
@@ -75,8 +67,9 @@ def test_subpackages_and_the_version_are_attributes():
 
 
 @pytest.mark.parametrize("name", SURFACE["results"])
-def test_members_of_results(name):
-    assert_has_the_members(result_members(name), SURFACE["results"][name], name)
+def test_members_of_results(request, name):
+    require_extras(request, name)
+    assert_has_the_members(result_members(RELEASES / f"{name}.pt"), SURFACE["results"][name], name)
 
 
 @pytest.mark.parametrize("name", SURFACE["ops"])

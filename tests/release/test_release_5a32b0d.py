@@ -1,25 +1,21 @@
-"""Whatever a user saved with release 5a32b0d still opens, and gives the same results. make.py says what v1/ holds."""
+"""What a user saved with release 5a32b0d still opens, and gives the same results. make_5a32b0d.py wrote the files."""
 
 import importlib.util
-import io
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from ranks import run_ranks
+from release_checks import assert_fields, assert_open_alone, saved_again
 from release_records import X, ddp_step, describe_model, describe_state, encoded, fields, mlp
 from safetensors.torch import load_file
 from tiny_models import logits
 
-import mxquant
 from mxquant import Float8Config, MXConfig, MXTensor, MXTrainingConfig, comm, compare, gptq_, quantize_
 
-V1 = Path(__file__).parent / "v1"
+V1 = Path(__file__).parent / "5a32b0d"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 OUTPUTS = load_file(V1 / "outputs.safetensors")
 
@@ -40,11 +36,6 @@ def opened(name):
     return torch.load(V1 / f"{name}.pt", weights_only=False)
 
 
-def saved_again(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
 def assert_output(output, name):
     """Backends add up in different orders, so float results match closely and not exactly."""
     torch.testing.assert_close(output.detach().float(), OUTPUTS[name], rtol=1e-3, atol=1e-4)
@@ -53,18 +44,6 @@ def assert_output(output, name):
 def assert_transformers_model(model, name):
     assert describe_model(model) == EXPECTED[name]
     assert_output(logits(model), name)
-
-
-def assert_fields(found, recorded):
-    """Every recorded field has its value. A class may gain fields, which an old pickle must be able to answer for."""
-    if isinstance(recorded, dict):
-        for name, value in recorded.items():
-            assert_fields(found[name], value)
-    elif isinstance(recorded, list):
-        for item, value in zip(found, recorded, strict=True):
-            assert_fields(item, value)
-    else:
-        assert found == recorded
 
 
 def assert_objects(values, name):
@@ -198,16 +177,7 @@ def test_a_peft_model_opens_saves_and_merges(hf, oracle, tmp_path):
 
 @pytest.mark.processes
 def test_pickles_open_in_a_new_process_after_importing_mxquant_alone(request, tmp_path):
-    names = [*OBJECTS, "hook_state", "packed_model", "training_model"]
     hf_names = HF_MODELS if importlib.util.find_spec("transformers") else []
-    files = [V1 / f"{name}.pt" for name in names + hf_names]
-    paths = [str(Path(mxquant.__file__).parents[1]), os.environ.get("PYTHONPATH")]  # the copy that is under test
-    result = subprocess.run(
-        [sys.executable, V1.parent / "open_alone.py", tmp_path, *files],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
-        capture_output=True,
-        text=True,
-    )
-    assert result.stdout.split() == names + hf_names, result.stderr
+    assert_open_alone(V1, [*OBJECTS, "hook_state", "packed_model", "training_model", *hf_names], tmp_path)
     for name in hf_names:
         assert_transformers_model(request.getfixturevalue("hf").load(tmp_path / name), name)

@@ -1,16 +1,14 @@
-"""Wrote the files in v1/ with release 5a32b0d:  python tests/release/make.py tests/release/v1
+"""Wrote the files in 5a32b0d/ with that release:  python tests/release/make_5a32b0d.py tests/release/5a32b0d
 
 They stand for what users have on their disks, so they are NEVER to be made anew. If a test of them fails, fix the
-package. This script is kept to show what they hold, and as a start for freezing a later release in another folder.
+package. This script is kept to show what they hold.
 """
 
 import contextlib
 import copy
 import functools
-import importlib
 import json
 import os
-import pkgutil
 import re
 import sys
 import tempfile
@@ -31,7 +29,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-import mxquant
 from mxquant import Float8Config, MXConfig, MXTrainingConfig, comm, compare, gptq_, quantize_
 
 NVFP4 = MXConfig(round_scales_to_power_of_2=False)
@@ -199,29 +196,6 @@ def make_transformers_models(scratch):
         record(name, model)
 
 
-def surface():
-    names, homes = {}, {}
-    for module in "mxquant", "mxquant.wire", "mxquant.comm", "mxquant.interop", "mxquant.hf", "mxquant.cli":
-        names[module] = {}
-        for name in getattr(importlib.import_module(module), "__all__", ["main"]):
-            value = pkgutil.resolve_name(f"{module}:{name}")
-            names[module][name] = records.describe_name(value)
-            if value.__module__ != module and "._" not in value.__module__:
-                homes[name] = value.__module__
-    modules = [module.name for module in pkgutil.walk_packages(mxquant.__path__, "mxquant.")]
-    ops = sorted(name[9:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("mxquant::"))
-    top = records.parser_of()
-    commands = {name: records.describe_parser(records.parser_of(name)) for name in records.subparsers(top)}
-    return {
-        "names": names,
-        "homes": homes,
-        "results": {name: records.result_members(name) for name in records.RESULT_CLASSES},
-        "modules": [name for name in modules if "._" not in name and "libmxquant" not in name],
-        "ops": {name: str(getattr(torch.ops.mxquant, name).default._schema) for name in ops},
-        "commands": {"": records.describe_parser(top), **commands},
-    }
-
-
 def main(folder):
     folder.mkdir(parents=True)  # It fails if the folder is there: frozen files are not overwritten.
     os.chdir(folder)  # Relative names keep this machine's paths out of the files.
@@ -234,7 +208,6 @@ def main(folder):
         make_transformers_models(scratch)
     write_json("expected.json", expected)
     save_file(outputs, "outputs.safetensors")
-    write_json("surface.json", surface())
 
 
 if __name__ == "__main__":
