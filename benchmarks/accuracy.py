@@ -21,8 +21,8 @@ from _command import mxquant
 from mxquant import hf
 from mxquant.accuracy.batches import as_batches
 from mxquant.accuracy.outputs import OutputError
-from mxquant.cli import tokens
-from mxquant.cli.text import halves, read_text
+from mxquant.hf.workflow import tokens
+from mxquant.hf.workflow.text import read_text
 from mxquant.quantize import model_bytes, plan
 
 CODE = ("argparse.py", "difflib.py", "heapq.py", "shutil.py", "statistics.py", "tarfile.py")
@@ -87,8 +87,10 @@ def ours(options, model):
 def scored_texts(model, path, windows):
     """For each kind of text, its batches and the dense model's outputs."""
     dense, tokenizer = hf.load(model, dtype="float32"), transformers.AutoTokenizer.from_pretrained(model)
-    code = "\n".join(read_text(Path(sysconfig.get_path("stdlib"), name)) for name in CODE)
-    texts = [tokens.windows(text, tokenizer, windows, tokens.WINDOW) for text in (halves(read_text(path))[1], code)]
+    code = "\n".join(read_text(Path(sysconfig.get_path("stdlib"), name)).content for name in CODE)
+    texts = [
+        tokens.windows(text, tokenizer, windows, tokens.WINDOW) for text in (read_text(path).halves()[1].content, code)
+    ]
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     tokenizer.padding_side = "left"
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")

@@ -7,7 +7,7 @@ exported programs. The public names are imported on first use, because most need
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mxquant import _listeners, _old_paths, _pickling, ops, wire  # noqa: F401
+from mxquant import _listeners, _pickling, ops, wire  # noqa: F401
 
 if TYPE_CHECKING:
     from mxquant.accuracy.budget import choose_formats as choose_formats
@@ -42,8 +42,8 @@ _HOMES = {
 }
 _SUBMODULES = ("comm", "hf", "interop", "wire")
 
-_listeners.LISTENERS["transformers.modeling_utils", "PreTrainedModel"] = "mxquant.hf._plugin:update_quantizer"
-_listeners.WRAPPERS["peft"] = "mxquant.hf._adapters.layers"
+_listeners.LISTENERS["transformers.modeling_utils", "PreTrainedModel"] = "mxquant.hf.models.plugin:update_quantizer"
+_listeners.WRAPPERS["peft"] = "mxquant.hf.adapters.layers"
 
 if not TYPE_CHECKING:  # Type checkers read the imports above, and so still catch a misspelt name.
     __all__ = list(_HOMES)

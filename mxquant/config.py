@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mxquant._layers import own_parameters, weight_axes
+from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig, register_quantize_module_handler
 from mxquant.formats import ELEMENTS, Format, block_format, check_choice, element_name
 from mxquant.tensor import MXTensor
@@ -21,6 +22,7 @@ class _Config(AOBaseConfig):
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
 
+@picklable
 @dataclass(frozen=True, kw_only=True)
 class MXConfig(_Config):
     """Weights in blocks that share a scale. The default is MXFP4, weight-only.
@@ -78,6 +80,7 @@ class MXConfig(_Config):
         )
 
 
+@picklable
 @dataclass(frozen=True, kw_only=True)
 class Float8Config(_Config):
     """Float8 weights under float32 scales.

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mxquant._pickling import picklable
+
 DENSE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 SCALE_RULES = ("floor", "even", "ceil", "rceil", "nearest", "stochastic", "search")
@@ -110,6 +112,7 @@ def element_name(elem_dtype: str | torch.dtype, argument: str = "elem_dtype") ->
 _FLAGS = ("hadamard", "reciprocal", "fbgemm", "interleaved", "rowwise")
 
 
+@picklable
 @dataclass(frozen=True)
 class Format:
     """How values become bytes, and bytes values. Rows are zero-padded to whole blocks under every scale type."""

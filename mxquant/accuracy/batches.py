@@ -125,6 +125,19 @@ def _masks(named: dict[str, Any], model: nn.Module) -> list[Tensor]:
 
 
 @contextlib.contextmanager
+def overriding(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """Within the block, this instance's attribute `name` is `value`."""
+    attributes = vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+@contextlib.contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
     """Run eagerly, without dropout or gradients, and then give each module its own mode back."""
     modes = {module: module.training for model in models for module in model.modules()}

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from mxquant._pickling import picklable
 from mxquant._torch_private import uncompiled
 from mxquant.accuracy.batches import Batch, as_batches, evaluating
 from mxquant.accuracy.compare import packed_pairs
@@ -32,6 +33,7 @@ _OUTLIER = 4.0  # A token's gradient is scaled down if its KL divergence is over
 _RATE = 0.004  # of Adam's first step, as a share of each value's size
 
 
+@picklable
 @dataclass(frozen=True, repr=False)
 class DistillSummary:
     """What `distill_` did. Errors are on the held-out batches."""

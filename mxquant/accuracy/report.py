@@ -6,15 +6,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from mxquant import _old_paths
 from mxquant._messages import format_bytes
+from mxquant._pickling import picklable
 
 _MOST_SERIES = 10  # the number of colours in matplotlib's default cycle
 _ROWS_SHOWN = 10
 _COLUMNS = "Weight", "Type", "Size", "Weight error", "Output error", "Share"
 
 
-@_old_paths.moved
+@picklable
 @dataclass(frozen=True)
 class Layer:
     """One quantized weight. Errors are relative, in the Frobenius norm."""
@@ -33,7 +33,7 @@ class Layer:
         return self.name.rpartition(".")[0]
 
 
-@_old_paths.moved
+@picklable
 @dataclass(frozen=True, repr=False)
 class Report:
     """What quantization cost. Print it or show it in a notebook for a table, or call `plot()`."""

@@ -5,9 +5,11 @@ import importlib
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import mxquant
+from mxquant.cli.messages import Messages
 
 COMMANDS = {
     "generate": "quantize a language model and stream its answer to a prompt",
@@ -16,7 +18,6 @@ COMMANDS = {
     "eval": "measure what quantization costs a language model, and which layers cause it",
     "doctor": "show versions and backends, and check that the kernels give known answers",
 }
-_HF_EXTRA = ("transformers", "accelerate", "huggingface_hub", "gguf")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,15 +28,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     # transformers imports parts of torchao that log deprecations here, about which a user can do nothing.
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
+    messages = Messages(parser)
     try:
         for name, summary in COMMANDS.items():
             subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
             if argv[:1] == [name]:  # Only the chosen one is imported, so `doctor` runs when the others cannot.
                 module = importlib.import_module(f"mxquant.cli.commands.{name}")
                 module.add_arguments(subparser)
-                subparser.set_defaults(run=module.run)
+                subparser.set_defaults(run=module.run, with_flags=messages.with_flags)
+                messages.parser = subparser
         args = parser.parse_args(argv)
-        return args.run(args) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = messages.show_warning  # type: ignore[assignment]
+            return args.run(args) or 0
     except KeyboardInterrupt:
         print("\nmxquant: interrupted", file=sys.stderr)
         return 130
@@ -45,14 +50,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("MXQUANT_TRACEBACK"):
             raise
-        print(f"mxquant: error: {_one_line(error)}", file=sys.stderr)
+        messages.show_error(error)
         return 1
-
-
-def _one_line(error: Exception) -> str:
-    message = " ".join(str(error).split())
-    if isinstance(error, ModuleNotFoundError) and error.name in _HF_EXTRA:
-        return f"this command needs {error.name}; install mxquant with its `hf` extra"
-    if message and isinstance(error, OSError | ValueError | TypeError | ImportError):
-        return message
-    return f"{type(error).__name__}: {message} (set MXQUANT_TRACEBACK=1 for the traceback)"

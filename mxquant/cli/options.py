@@ -1,36 +1,44 @@
-"""The options that the subcommands share."""
+"""The options that the subcommands share. Each has the name of the `hf.quantize` argument that it sets."""
 
 import argparse
 import math
 import re
-from typing import TYPE_CHECKING
+import sys
+from typing import Any
 
-import torch
+import transformers
 
-from mxquant.cli import tokens
+from mxquant import MXConfig
 from mxquant.formats import BLOCK_SIZES, ELEMENTS, SCALE_RULES
+from mxquant.hf.workflow import CALIBRATION_TOKENS, DISTILLING_TOKENS
 
-if TYPE_CHECKING:
-    from mxquant.config import MXConfig
+DTYPES = ("float32", "bfloat16", "float16")
+# The fields of MXConfig that a budget chooses itself, with their flags.
+_SET_BY_A_BUDGET = {
+    "elem_dtype": "--elem-dtype",
+    "block_size": "--block-size",
+    "scale_rounding": "--scale-rounding",
+    "round_scales_to_power_of_2": "--nvfp4",
+}
+_CONFIG_FIELDS = (*_SET_BY_A_BUDGET, "activation_dtype", "hadamard")
 
-_CONFIG_FIELDS = (
-    "elem_dtype",
-    "block_size",
-    "scale_rounding",
-    "round_scales_to_power_of_2",
-    "activation_dtype",
-    "hadamard",
-)
-NO_CALIBRATION = {"gptq": False, "distill": False, "text": None, "calibration_tokens": None, "trust_remote_code": False}
+
+def add_model_arguments(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("model", metavar="MODEL", help=help)
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
 
 
 def add_format_arguments(parser: argparse.ArgumentParser, head: str = "dense") -> None:
-    """The options that `Choices` reads: a budget, layers to treat apart, and the fields of MXConfig."""
+    """A budget, layers to treat apart, and the fields of MXConfig."""
     group = parser.add_argument_group("size")
     budget = group.add_mutually_exclusive_group()
     budget.add_argument("--bits", type=_bits, metavar="B", help="mix formats for the least error at B bits a weight")
     budget.add_argument(
-        "--size", type=_size, metavar="SIZE", help="the same, for weights of SIZE in all, such as 100MB"
+        "--size",
+        dest="max_bytes",
+        type=_size,
+        metavar="SIZE",
+        help="the same, for weights of SIZE in all, such as 100MB",
     )
     group.add_argument(
         "--head",
@@ -59,45 +67,52 @@ def add_format_arguments(parser: argparse.ArgumentParser, head: str = "dense") -
 
 
 def add_calibration_arguments(parser: argparse.ArgumentParser, text_help: str) -> None:
-    """The options that `Source` and `quantize` read. A command without them sets NO_CALIBRATION as its defaults."""
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
     group = parser.add_argument_group("calibration")
     group.add_argument("--gptq", action="store_true", help="choose the rounding from data: slower, far more accurate")
     group.add_argument("--distill", action="store_true", help="also tune against the dense model: slowest, and best")
     group.add_argument("--text", metavar="FILE", help=f"{text_help} (default: text that the model writes itself)")
-    usual = f"default: {tokens.CALIBRATION_TOKENS}, or {tokens.DISTILLING_TOKENS} with --distill"
+    usual = f"default: {CALIBRATION_TOKENS}, or {DISTILLING_TOKENS} with --distill"
     group.add_argument("--calibration-tokens", type=positive_int, metavar="N", help=usual)
     group.add_argument("--device", help="where to run the model (default: cpu)")
 
 
+def has_budget(args: argparse.Namespace) -> bool:
+    return args.bits is not None or args.max_bytes is not None
+
+
 def calibrates(args: argparse.Namespace) -> bool:
     """Whether the options need text to run the model on."""
-    return args.gptq or args.distill or args.bits is not None or args.size is not None
-
-
-def refuse_without_gptq(args: argparse.Namespace, *options: str) -> None:
-    """Raise ValueError if one of these options was given with neither --gptq nor --distill."""
-    for option in options:
-        if not (args.gptq or args.distill) and getattr(args, option) is not None:
-            raise ValueError(f"--{option.replace('_', '-')} has no effect without --gptq; add that, or leave it out")
+    return has_budget(args) or getattr(args, "gptq", False) or getattr(args, "distill", False)
 
 
 def config_given(args: argparse.Namespace) -> bool:
     """Whether an option says how to quantize the layers."""
-    return args.bits is not None or args.size is not None or any(field in args for field in _CONFIG_FIELDS)
+    return has_budget(args) or any(field in args for field in _CONFIG_FIELDS)
 
 
-def config_from(args: argparse.Namespace) -> "MXConfig":
-    from mxquant.config import MXConfig
+def format_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments for `hf.quantize` that come from `add_format_arguments`."""
+    for field, flag in _SET_BY_A_BUDGET.items():
+        if has_budget(args) and field in args:
+            raise ValueError(f"--bits and --size choose each layer's format themselves; leave out {flag}")
+    config = MXConfig(**{field: getattr(args, field) for field in _CONFIG_FIELDS if field in args})
+    return {"config": config, **{name: getattr(args, name) for name in ("bits", "max_bytes", "head", "skip")}}
 
-    return MXConfig(**{field: getattr(args, field) for field in _CONFIG_FIELDS if field in args})
+
+def calibration_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The same for `add_calibration_arguments`, apart from the device."""
+    return {name: getattr(args, name) for name in ("gptq", "distill", "text", "calibration_tokens")}
 
 
-def usable_device(name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None
+def print_advice(args: argparse.Namespace, better: str = "add --gptq, or --bits 6") -> None:
+    """After plain rounding to four bits, say on stderr what would do `better`."""
+    if not calibrates(args) and getattr(args, "elem_dtype", "fp4").startswith("fp4"):
+        print(f"Plain 4-bit rounding costs accuracy. For better answers, {better}.", file=sys.stderr)
+
+
+def hide_progress_unless_at_a_terminal() -> None:
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
 
 
 def positive_int(text: str) -> int:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from mxquant import ops
+from mxquant._pickling import picklable
 from mxquant.formats import BLOCK_SIZES, DENSE_DTYPES, ELEMENTS, Format, Packed, check_choice, check_dense, element_name
 from mxquant.wire import _rowwise
 from mxquant.wire._arguments import check_encoded
 from mxquant.wire._rowwise_reference import ROW_FORMATS
 
 
+@picklable
 @dataclass
 class QuantizationContext:
     """State that a codec and its caller share during one collective. It is never sent.
@@ -157,6 +159,7 @@ class Codec(abc.ABC):
         return padded[my_rank], padded[my_rank] - columns
 
 
+@picklable
 @dataclass(frozen=True)
 class MXCodec(Codec):
     """MX blocks, each followed by its scale byte. With the defaults, the bytes are those of FBGEMM's MX4 codec.
@@ -229,6 +232,7 @@ class _RowwiseCodec(Codec):
         return _rowwise.decode(rows, self._format, row_dim, dtype)
 
 
+@picklable
 @dataclass(frozen=True)
 class Int8Codec(_RowwiseCodec):
     """Rows of `wire.float_to_int8_rowwise`, in its "cuda" variant: the other shrinks gradients near 1e-9.
@@ -243,6 +247,7 @@ class Int8Codec(_RowwiseCodec):
     _format = "int8_cuda"
 
 
+@picklable
 @dataclass(frozen=True)
 class Fp8Codec(_RowwiseCodec):
     """Rows of `wire.float_to_fp8_rowwise`.
@@ -272,6 +277,7 @@ def saturate(values: Tensor, dtype: torch.dtype, source: Tensor) -> Tensor:
     return torch.where(source.isinf(), values, values.clamp(-limit, limit)).to(dtype)
 
 
+@picklable
 @dataclass(frozen=True)
 class CastCodec(Codec):
     """A cast to float16, bfloat16 or float32, of values that are first multiplied by `loss_scale`.

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from mxquant._pickling import picklable
 from mxquant.comm._codecs import Codec, check_codec, saturate
 from mxquant.comm._exchange import Exchange, pad
 from mxquant.formats import check_choice, check_dense
@@ -42,6 +43,7 @@ def register_ddp_hook(ddp_model: DistributedDataParallel, codec: Codec, error_fe
     return state
 
 
+@picklable
 class HookState:
     """One rank's residuals. They belong to parameters, not to buckets, which DDP rebuilds."""
 
@@ -136,6 +138,7 @@ def _copy_shares(shares: Tensor, widths: list[int], outputs: list[Tensor]) -> No
             out.copy_(share.flatten()[: len(out)])
 
 
+@picklable
 def quantized_all_reduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Start to average one bucket, and return a future of its buffer."""
     buffer = bucket.buffer()

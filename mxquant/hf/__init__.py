@@ -4,9 +4,10 @@ Importing this also lets `from_pretrained` take `quantization_config=MXConfig()`
 """
 
 from mxquant import _torchao  # noqa: F401  (before transformers imports torchao, with all its warnings)
-from mxquant.hf import _supported  # noqa: F401
-from mxquant.hf._fusing import fuse_
-from mxquant.hf._load import load
-from mxquant.hf._save import save
+from mxquant.hf import supported_versions  # noqa: F401
+from mxquant.hf.fusing import fuse_
+from mxquant.hf.models.loading import load
+from mxquant.hf.models.saving import save
+from mxquant.hf.workflow import quantize
 
-__all__ = ["fuse_", "load", "save"]
+__all__ = ["fuse_", "load", "quantize", "save"]

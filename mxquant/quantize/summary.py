@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from mxquant import _old_paths
 from mxquant._messages import format_bytes, lines_by_reason
+from mxquant._pickling import picklable
 from mxquant.quantize.choosing import Plan
 from mxquant.tensor import tie_key
 
 
-@_old_paths.moved
+@picklable
 @dataclass(frozen=True, repr=False)
 class Summary:
     """What `quantize_` did. Sizes cover the model's parameters and buffers, with tied ones counted once."""

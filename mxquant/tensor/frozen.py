@@ -31,7 +31,7 @@ def check_frozen(func: Any, t: Tensor) -> None:
 
 
 def check_not_merging(func: Any) -> None:
-    """Raise if PEFT merges by this write. LoRA's layers do not come here: `hf._adapters` rounds their updates."""
+    """Raise if PEFT merges by this write. LoRA's layers do not come here: `hf.adapters` rounds their updates."""
     if _torch_private.called_from("peft.tuners.*:merge", "peft.tuners.*:unmerge"):
         raise NotImplementedError(
             f"this adapter cannot be merged into a packed weight, since rounding after {func} would undo most of it; "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig, register_quantize_module_handler
 from mxquant.config import MXConfig
 from mxquant.formats import Format, block_format, check_dense
@@ -14,11 +15,12 @@ from mxquant.quantize.summary import bits_per_weight
 from mxquant.quantize.swapping import convert
 from mxquant.tensor import MXTensor
 from mxquant.training import layers
-from mxquant.training.layers import _new_layer  # noqa: F401 (pickles name it here)
+from mxquant.training.layers import _new_layer  # noqa: F401 (pickles of earlier releases name it here)
 
 __all__ = ["MXTrainingConfig"]
 
 
+@picklable
 @dataclass(frozen=True, kw_only=True)
 class MXTrainingConfig(AOBaseConfig):
     """Linear layers keep their dense weights, and compute both backward products from operands in MX blocks of 32.
@@ -65,6 +67,7 @@ def _avoid_fused_encoders(model: nn.Module) -> None:
             module.use_nested_tensor = False
 
 
+@picklable
 class _TrainingSummary(Summary):
     def __repr__(self) -> str:
         count = len({name.rpartition(".")[0] for name in self.quantized})

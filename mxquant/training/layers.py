@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mxquant._layers import weight_axes
+from mxquant._pickling import picklable
 from mxquant._torch_private import parameter_tables
 from mxquant.config import MXConfig
 from mxquant.quantize import Target
@@ -102,12 +103,10 @@ def _layer_class(dense_class: type) -> type[_Switched]:
     return type(f"MXTraining{dense_class.__name__}", (mixin, dense_class), {"_dense_class": dense_class})
 
 
+@picklable
 def _new_layer(dense_class: type) -> _Switched:
-    """Pickles of a whole model call this, so its path and arguments never change."""
+    """Pickles of a whole model call this, so its arguments never change."""
     return object.__new__(_layer_class(dense_class))
-
-
-_new_layer.__module__ = "mxquant.training"
 
 
 def obstacle(module: nn.Module, config: "MXTrainingConfig") -> str | None:

@@ -32,11 +32,14 @@ def test_only_the_last_weights_stay_in_memory():
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_a_paged_model_is_the_same_model(hf, tmp_path, monkeypatch, kind):
-    from mxquant.hf._paged import load_paged
+    from mxquant.hf.workflow.paged import load_paged
 
     monkeypatch.setattr(paging, "_RESIDENT_WEIGHTS", 1)
     tiny(kind).save_pretrained(tmp_path)
-    model, expected = load_paged(tmp_path, dtype="float32"), hf.load(tmp_path, dtype="float32")
+    model, expected = (
+        load_paged(hf.folder.location.Location(tmp_path), dtype="float32"),
+        hf.load(tmp_path, dtype="float32"),
+    )
     assert snapshot(model) == snapshot(expected) and not hasattr(model.config, "quantization_config")
     assert not model.lm_head.weight.untyped_storage().resizable()  # since it lies in the file
     for each in model, expected:

@@ -82,12 +82,12 @@ def test_generate(mxquant, folder, oracle, options, config, prompt, bits):
 )
 def test_the_dtype_suits_the_device(mxquant, folder, oracle, monkeypatch, capability, options, dtype):
     """The model is loaded as for a GPU, and then stays on the CPU."""
-    speaker, used = oracle("mxquant.cli.speaker"), []
+    generator, used = oracle("mxquant.cli.generator"), []
     if capability:
-        fastest = speaker._fastest_dtype
-        monkeypatch.setattr(speaker, "_fastest_dtype", lambda _: fastest(torch.device("cuda")))
+        fastest = generator._fastest_dtype
+        monkeypatch.setattr(generator, "_fastest_dtype", lambda _: fastest(torch.device("cuda")))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(speaker.Speaker, "introduce", lambda self: used.append(self.model.dtype))
+    monkeypatch.setattr(generator.TextGenerator, "introduce", lambda self: used.append(self.model.dtype))
     assert mxquant("generate", folder, "w1", "--max-new-tokens", 1, *options)[0] == 0 and used == [dtype]
 
 
@@ -222,7 +222,7 @@ def test_a_folder_without_a_model(mxquant, tmp_path, monkeypatch, oracle):
 
 def test_a_missing_extra_is_named(mxquant, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    for module in "mxquant.cli.commands.generate", "mxquant.cli.speaker":  # as in a new process
+    for module in "mxquant.cli.commands.generate", "mxquant.cli.generator":  # as in a new process
         monkeypatch.delitem(sys.modules, module, raising=False)
     status, _, err = mxquant("generate", tmp_path, "w1")
     assert (status, err) == (

@@ -68,9 +68,9 @@ def test_nothing_is_overwritten_unasked(source, tmp_path, capsys):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_leaves_nothing(source, tmp_path, monkeypatch, number):
-    from mxquant.hf import _save
+    from mxquant.hf.models import saving
 
-    write = _save._write_weights
+    write = saving._write_weights
 
     def interrupted(*arguments):
         write(*arguments)
@@ -79,7 +79,7 @@ def test_an_interrupted_run_leaves_nothing(source, tmp_path, monkeypatch, number
         assert not (tmp_path / "out").exists()
         os.kill(os.getpid(), number)
 
-    monkeypatch.setattr(_save, "_write_weights", interrupted)
+    monkeypatch.setattr(saving, "_write_weights", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     try:
         status = run("quantize", source, tmp_path / "out")
@@ -93,11 +93,11 @@ def test_an_interrupted_run_leaves_nothing(source, tmp_path, monkeypatch, number
 def test_every_format_of_the_table_can_be_asked_for(hf, tmp_path):
     tiny("gpt_oss", vocab_size=640).save_pretrained(tmp_path / "dense")
     byte_level().save_pretrained(tmp_path / "dense")
-    for name in hf._formats.WRITERS:
-        format = hf._formats.FORMATS[name]
+    for name in hf.formats.WRITERS:
+        format = hf.formats.FORMATS[name]
         status = cli.main(["quantize", str(tmp_path / "dense"), str(tmp_path / name), "--format", name])
         if name == "compressed-tensors":  # It has no layout for these experts.
             assert status == 1
             continue
-        assert format.is_file or format.quant_method in (tmp_path / name / "config.json").read_text()
+        assert format.recognises(hf.folder.location.Location(tmp_path / name))
         assert hf.load(tmp_path / name).model.layers[0].mlp.experts.down_proj.elem_dtype == "fp4_e2m1"

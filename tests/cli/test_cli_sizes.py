@@ -27,8 +27,8 @@ def quantize(dense, tmp_path, capsys):
 
 
 def test_size_bounds_the_files_and_beats_plain_rounding(quantize, hf, dense, tmp_path):
-    status, _, err = quantize("--size 100kB")
-    assert status == 0 and "Chose " in err and "Plain 4-bit" not in err
+    status, out, err = quantize("--size 100kB")
+    assert status == 0 and "Chose " in out and "Plain 4-bit" not in err
     assert 85_000 < sum(file.stat().st_size for file in (tmp_path / "out").glob("*.safetensors")) <= 100_000
     status, _, err = quantize("", "plain")
     assert status == 0 and err.endswith("For better answers, add --gptq, or --bits 6.\n")
@@ -81,6 +81,6 @@ def test_generate_within_a_budget(dense, capsys):
     ],
 )
 def test_mistakes_are_refused_before_any_text_is_written(quantize, tmp_path, monkeypatch, options, message):
-    monkeypatch.delattr("mxquant.cli.tokens.sample")
+    monkeypatch.delattr("mxquant.hf.workflow.tokens.sample")
     status, out, err = quantize(options)
     assert (status, out) == (1, "") and message in err.splitlines()[-1] and not list(tmp_path.iterdir())

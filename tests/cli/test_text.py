@@ -12,11 +12,17 @@ from tiny_models import packed, snapshot, tiny
 from mxquant import MXConfig, cli, compare, gptq_
 from mxquant._torchao import FqnToConfig
 from mxquant.accuracy import budget
-from mxquant.cli import tokens
-from mxquant.cli.text import read_text
+
+pytest.importorskip("transformers")
+from mxquant.hf.workflow import text as text_files
+from mxquant.hf.workflow import tokens
 
 TEXT = "Café — one line.\n\n二行目 🙂\n"
 WORDS = ["<unk>", "<s>", "</s>", *(f"w{i}" for i in range(93))]
+
+
+def read_text(*arguments):
+    return text_files.read_text(*arguments).content
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -29,9 +35,9 @@ def test_encodings_and_line_ends_read_alike(tmp_path, mark, encoding, newline):
     assert read_text(tmp_path / "text") == TEXT
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("text", ["“Quoted,” she said. ", "二行目 🙂\n", "x[i] |= {*a} ^ ~b; // <&>\n"])
-def test_unmarked_text_of_other_kinds(tmp_path, text, encoding):
+def test_text_of_other_kinds(tmp_path, text, encoding):
     (tmp_path / "text").write_bytes((text * 50).encode(encoding))
     assert read_text(tmp_path / "text") == text * 50
 
@@ -39,9 +45,13 @@ def test_unmarked_text_of_other_kinds(tmp_path, text, encoding):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("Café au lait".encode("cp1252"), r"is not UTF-8 text \(byte 3: .*save it as UTF-8"),
-        (codecs.BOM_UTF16_LE + b"a\0b", r"is not UTF-16 text \(byte 4: truncated"),
+        (
+            "Café au lait".encode("cp1252"),
+            r"is not UTF-8 text \(invalid continuation byte at the end of b'Caf\\xe9'\); save it as UTF-8",
+        ),
+        (codecs.BOM_UTF16_LE + b"a\0b", r"is not UTF-16-LE text \(truncated"),
         (bytes(64), "holds NUL characters"),
+        ("二行目 🙂\n".encode("utf-16-le"), "is not UTF-8 text"),  # without a byte order mark
     ],
 )
 def test_what_is_not_text(tmp_path, data, message):
@@ -50,7 +60,7 @@ def test_what_is_not_text(tmp_path, data, message):
         read_text(tmp_path / "text")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
 @pytest.mark.parametrize("shift", range(4))
 def test_characters_and_line_ends_may_straddle_reads(tmp_path, encoding, shift):
     text = "a" * shift + "🙂 二\n" * 20_000
@@ -61,7 +71,7 @@ def test_characters_and_line_ends_may_straddle_reads(tmp_path, encoding, shift):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"word " * 20_000 + b"\xe9 ", r"not UTF-8 text \(byte 100000"),
+        (b"word " * 20_000 + b"\xe9 ", r"not UTF-8 text \(.* word \\xe9"),
         (b"word " * 20_000 + b"\0", "NUL"),
         (b"word " * 99 + b"\0", "NUL"),
         ("Le café est très bon, à côté de la forêt.\n".encode("cp1252") * 40, "not UTF-8"),
@@ -186,7 +196,7 @@ def test_quantize_with_a_text_and_then_eval(mxquant, hf, oracle, tmp_path):
 @pytest.mark.parametrize("large", [False, True])
 def test_quantize_without_a_text(mxquant, hf, oracle, tmp_path, monkeypatch, large):
     if large:
-        monkeypatch.setattr("mxquant.cli.source._SMALL_MODEL", 0)
+        monkeypatch.setattr("mxquant.hf.workflow.source._SMALL_MODEL", 0)
     assert mxquant("quantize dense --gptq --hadamard --calibration-tokens 256", tmp_path / "out")[0] == 0
     expected = hf.load("dense")
     layers = budget.NVFP4 if large else budget.MXINT8
@@ -218,7 +228,7 @@ def test_tokens_beyond_the_vocabulary_do_no_harm_unused(mxquant):
         ("quantize dense out --gptq --text short", "short is too short: it has 3 tokens, and at least 512 are needed"),
         ("quantize dense out --gptq --text empty", "empty is too short: it has 0 tokens"),
         ("quantize dense out --gptq --text absent", "No such file or directory: 'absent'"),
-        ("quantize dense out --text text", "--text has no effect without --gptq"),
+        ("quantize dense out --text text", "--text text has no effect without --gptq"),
         ("quantize dense out --gptq --hadamard --format compressed-tensors", "compressed-tensors cannot express"),
         ("eval dense --gptq --text short", "the second half of short is too short"),
         ("generate narrow w13", "the prompt gives the token 'w13' with id 16, but the model's vocabulary ends at 15"),

@@ -96,7 +96,7 @@ def assert_agree(model, summary, twin, tolerance=2e-4, **options):
 
 
 def test_every_family_has_a_test(hf):
-    assert {f"{name}Model" for name in FAMILIES} == set(hf._fusing.FAMILIES)
+    assert {row.prefix for row in hf.families.FAMILIES.values() if row.fusable} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -298,8 +298,8 @@ def test_norms_in_a_wider_dtype_than_the_embeddings(pair, family, fused):
 def test_generate_looks_for_an_obstacle_only_once(hf, pair, monkeypatch):
     model, summary, _ = pair()
     hook = query(model).register_forward_hook(lambda *args: None)
-    models, describe = [], hf._fusing.forward.Description
-    monkeypatch.setattr(hf._fusing.forward, "Description", lambda model: models.append(model) or describe(model))
+    models, describe = [], hf.fusing.forward.Description
+    monkeypatch.setattr(hf.fusing.forward, "Description", lambda model: models.append(model) or describe(model))
     model.generate(torch.tensor([[3, 1, 4]]), max_new_tokens=3)
     assert len(models) == 1 and summary.unfused_calls.total() == 3
     hook.remove()

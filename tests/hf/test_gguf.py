@@ -23,7 +23,7 @@ def gguf(oracle):
 
 @pytest.fixture(scope="module")
 def parts(hf, gguf):
-    from mxquant.hf._formats.gguf import blocks, container, vocabulary
+    from mxquant.hf.formats.gguf import blocks, container, vocabulary
 
     return type("Parts", (), {"blocks": blocks, "container": container, "vocabulary": vocabulary})
 
@@ -64,10 +64,10 @@ def edited(parts, tmp_path):
 
 
 def test_every_family_of_fuse_has_a_row_and_a_test(hf, gguf):
-    from mxquant.hf._formats.gguf.architectures import ARCHITECTURES
+    from mxquant.hf.formats.gguf.architectures import ARCHITECTURES
 
-    assert {row.prefix for row in ARCHITECTURES.values()} == set(FAMILIES)
-    assert {f"{name}Model" for name in FAMILIES} == set(hf._fusing.FAMILIES)
+    assert {row.family.prefix for row in ARCHITECTURES.values()} == set(FAMILIES)
+    assert {row.prefix for row in hf.families.FAMILIES.values() if row.fusable} == set(FAMILIES)
 
 
 def test_the_gguf_package_reads_our_values(gguf, save):

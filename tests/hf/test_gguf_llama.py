@@ -75,10 +75,10 @@ def test_a_tensor_scale_for_each_expert(hf, opened, tmp_path):
 @pytest.mark.parametrize("family", ["GraniteMoe", "GptOss"])
 def test_a_file_of_llama_quantize(hf, llama, tmp_path, family):
     """It has MXFP4 experts and Q8_0 elsewhere."""
-    from mxquant.hf._formats.gguf import container, writing
+    from mxquant.hf.formats.gguf import container, writing
 
     model, dense, file = build(family, None), tmp_path / "dense.gguf", tmp_path / "model.gguf"
-    writing.export(model, hf._names.own_state(model), byte_level()).write_file(dense)
+    writing.export(model, hf.folder.names.own_state(model), byte_level()).write_file(dense)
     keys, tensors = container.read(dense)
     container.write({key: value for key, value in keys.items() if "mxquant" not in key}, tensors, tmp_path / "bare")
     llama_library.quantize(tmp_path / "bare", file, file_type=38)
@@ -129,7 +129,7 @@ def assert_same_tokens(peer, tokenizer, texts):
 
 @pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o"])
 def test_pre_tokenizers(opened, name):
-    from mxquant.hf._formats.gguf.vocabulary import PRE_TOKENIZERS
+    from mxquant.hf.formats.gguf.vocabulary import PRE_TOKENIZERS
 
     row = PRE_TOKENIZERS[name]
     tokenizer = byte_level(row.build(), row.ignore_merges, add_bos_token=name == "qwen2", add_eos_token=name == "dbrx")

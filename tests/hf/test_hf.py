@@ -58,9 +58,9 @@ def test_quantizing_while_loading_equals_quantizing_afterwards(hf, tmp_path, kin
 
 
 def test_one_dense_weight_at_a_time(hf, original, monkeypatch):
-    from mxquant.hf import _load
+    from mxquant.hf.models import loading
 
-    read, alive, most = _load._Slice.__getitem__, [], []
+    read, alive, most = loading._Slice.__getitem__, [], []
 
     def counting(self, index):
         tensor = read(self, index)
@@ -69,7 +69,7 @@ def test_one_dense_weight_at_a_time(hf, original, monkeypatch):
             most.append(sum(reference() is not None for reference in alive))
         return tensor
 
-    monkeypatch.setattr(_load._Slice, "__getitem__", counting)
+    monkeypatch.setattr(loading._Slice, "__getitem__", counting)
     hf.load(original[0], MXConfig())
     assert most == [1] * 14
 
@@ -218,7 +218,7 @@ def test_absurd_experts_are_not_allocated(hf, tmp_path):
 def test_an_old_transformers_is_named(hf, monkeypatch):
     monkeypatch.setattr("transformers.__version__", "5.9.0.dev0")
     with pytest.raises(ImportError, match=r"needs transformers 5.27 or later, not 5.9.0"):
-        importlib.reload(hf._supported)
+        importlib.reload(hf.supported_versions)
 
 
 def test_bad_arguments(hf, original, tmp_path):
@@ -264,7 +264,7 @@ def test_a_models_own_code_runs_only_when_asked(hf, original, folder, tmp_path, 
 
 def test_saving_in_shards_over_an_earlier_model(hf, original, folder, monkeypatch):
     (folder / "notes.txt").write_text("mine")
-    monkeypatch.setattr("mxquant.hf._save._SHARD_BYTES", 30_000)
+    monkeypatch.setattr("mxquant.hf.models.saving._SHARD_BYTES", 30_000)
     hf.save(hf.load(folder, MXConfig()), folder, "mxquant")
     shards = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
     assert len(shards) == 2 and set(contents(folder)) == {

@@ -70,7 +70,7 @@ def test_absurd_configs(hf, root, tmp_path, changes, message):
 
 def test_whole_numbers_with_a_point_in_lists_and_nested_configs(hf):
     record = {"model_type": "clip", "text_config": {"hidden_size": 64.0, "eos_token_id": [2.0, 7.0]}, "notes": [1.0]}
-    hf._config._match_number_types(record)
+    hf.folder.config._match_number_types(record)
     assert json.dumps(list(record.values())) == '["clip", {"hidden_size": 64, "eos_token_id": [2, 7]}, [1.0]]'
 
 
@@ -83,7 +83,7 @@ def test_large_numbers_that_cost_nothing_are_accepted(hf, root, tmp_path):
 
 @pytest.mark.slow
 def test_every_architectures_default_config_is_accepted(hf, oracle):
-    limits, accepted = hf._limits.Limits({}), 0
+    limits, accepted = hf.folder.limits.Limits({}), 0
     for config_class in oracle("transformers").CONFIG_MAPPING.values():
         try:
             config = config_class()

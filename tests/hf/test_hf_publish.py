@@ -69,7 +69,7 @@ def save(hf, root, tmp_path):
     """The part of a save that changes the folder, which is quick enough to repeat."""
 
     def publish(folder):
-        with hf._publish.publishing(folder) as staged:
+        with hf.folder.publish.publishing(folder) as staged:
             for name in "config.json", "model.safetensors":
                 shutil.copyfile(root / "dense" / name, staged / name)
             for name in "runs/step", "pooling/step":  # one in a folder that the user has, and one in a new folder
@@ -107,7 +107,7 @@ def test_a_failure_at_each_file_operation(any_save, error):
 @pytest.mark.slow
 def test_a_disk_that_fails_for_good(hf, save):
     for _ in failing_runs(save, OSError, lasting=True):
-        hf._publish.recover(save.folder)
+        hf.folder.publish.recover(save.folder)
         save.outcome()
         save.reset()
 
@@ -118,7 +118,7 @@ def test_a_kill_at_each_file_operation(hf, any_save, tmp_path):
     for folder in killed_copies(any_save, any_save.folder, tmp_path / "killed"):
         if (folder / "config.json").exists():  # Other readers may open it as it is.
             any_save.outcome(folder)
-        hf._publish.recover(folder)
+        hf.folder.publish.recover(folder)
         outcomes.append(any_save.outcome(folder))
     assert set(outcomes) == {"old", "new"}
 
@@ -143,8 +143,8 @@ def test_saving_after_a_kill(save, killed, root, capsys):
 
 
 def test_a_kill_during_recovery(hf, save, killed, tmp_path):
-    for folder in killed_copies(lambda: hf._publish.recover(killed), killed, tmp_path / "twice"):
-        hf._publish.recover(folder)
+    for folder in killed_copies(lambda: hf.folder.publish.recover(killed), killed, tmp_path / "twice"):
+        hf.folder.publish.recover(folder)
         assert save.outcome(folder) == "old"
 
 
@@ -166,7 +166,7 @@ def test_recovery_stays_inside_the_folder(hf, save, killed):
     (outside := killed.with_name("outside")).touch()
     journal = killed / BACKUP / ".added.json"
     journal.write_text(json.dumps({"added": ["../outside", str(outside), "model.safetensors", "pooling/step"]}))
-    hf._publish.recover(killed)
+    hf.folder.publish.recover(killed)
     assert outside.exists() and save.outcome(killed) == "old"
 
 
@@ -212,7 +212,7 @@ def test_savers_at_once_never_mix(hf, tmp_path, exists):
         )
 
     def run(saver):
-        with hf._publish.publishing(folder) as staged:
+        with hf.folder.publish.publishing(folder) as staged:
             for name, data in files(saver).items():
                 (staged / name).write_bytes(data)
             ready.wait(60)
@@ -228,8 +228,8 @@ def test_savers_at_once_never_mix(hf, tmp_path, exists):
 
 
 def test_a_load_notices_a_save_that_overtakes_it(hf, save, monkeypatch):
-    weights = hf._folder.Folder.weights
-    monkeypatch.setattr(hf._folder.Folder, "weights", lambda *args: save() or weights(*args))
+    weights = hf.folder.location.Location.weights
+    monkeypatch.setattr(hf.folder.location.Location, "weights", lambda *args: save() or weights(*args))
     with pytest.raises(OSError, match="while it was being opened; load it again"):
         hf.load(save.folder)
 

@@ -138,7 +138,7 @@ def test_mlx_affine_codes_of_every_width(hf, bits):
     from mxquant.checkpoint.stored import open_safetensors
 
     tensors, _ = open_safetensors([PUBLISHED / "mlx_affine.safetensors"])
-    weight = hf._formats.mlx._take_affine(tensors, str(bits), {"bits": bits, "group_size": 32}).read()
+    weight = hf.formats.mlx._take_affine(tensors, str(bits), {"bits": bits, "group_size": 32}).read()
     assert torch.equal(weight, tensors[f"{bits}.decoded"].read())
 
 

@@ -195,7 +195,7 @@ def test_the_model_keeps_its_parameters_keys_hooks_and_outputs():
 def test_copies_and_pickles_train_on_their_own_weights(make_layer):
     layer, x = switched(make_layer(40, 24), dataclasses.replace(NEAREST, forward=MXConfig())), torch.randn(9, 40)
     torch.save(layer, file := io.BytesIO())
-    assert b"mxquant.training\n_new_layer" in file.getvalue()
+    assert b"mxquant._pickling\n_new_layer" in file.getvalue()
     twins = copy.deepcopy(layer), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     expected = gradients(layer, x)
     nn.init.zeros_(layer.weight)

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from mxquant import _old_paths
 from mxquant._messages import lines_by_reason, listing
+from mxquant._pickling import picklable
 from mxquant.accuracy.batches import as_batches, evaluating
 from mxquant.accuracy.gptq.calibration import LOOKED_UP, Calibration
 from mxquant.accuracy.paging import note_use
@@ -28,7 +28,7 @@ __all__ = ["gptq_"]
 _ONLY_ROUNDED = "Not calibrated, only rounded:"
 
 
-@_old_paths.moved
+@picklable
 @dataclass(frozen=True, repr=False)
 class GPTQSummary(Summary):
     """What `gptq_` did. Keys are parameters' names, followed by `[n]` for one expert of several."""

@@ -14,13 +14,12 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from mxquant._torch_private import tree_leaves, tree_map_only
-from mxquant.accuracy.batches import Batch
+from mxquant.accuracy.batches import Batch, overriding
 from mxquant.accuracy.gptq.trace import Group, Trace, fingerprint
 from mxquant.accuracy.interception import Product, ProductInterceptor
 from mxquant.quantize import Target
@@ -97,7 +96,7 @@ class Replay:
             stack.callback(self._kept.clear)
             for module in self._skippable:
                 forward = functools.partial(self._forward, module, module.forward)
-                stack.enter_context(mock.patch.object(module, "forward", forward))
+                stack.enter_context(overriding(module, "forward", forward))
             yield
 
     def forget(self) -> None:

@@ -6,44 +6,44 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from mxquant.cli.speaker import Speaker, add_speaker_arguments
+from mxquant.cli.generator import TextGenerator, add_generator_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_speaker_arguments(parser, max_new_tokens=512)
+    add_generator_arguments(parser, max_new_tokens=512)
 
 
 def run(args: argparse.Namespace) -> None:
-    speaker = Speaker(args)
-    if not speaker.tokenizer.chat_template:
+    generator = TextGenerator(args)
+    if not generator.tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template; use `mxquant generate` to continue a text")
-    speaker.introduce()
+    generator.introduce()
     history: list[dict[str, str]] = []
     tokens: list[int] = []
     cache = None
     for line in _turns():
         try:
-            messages = _recent(speaker, [*history, {"role": "user", "content": line}])
-            ids = speaker.encode([*speaker.opening, *messages], "the message")
+            messages = _recent(generator, [*history, {"role": "user", "content": line}])
+            ids = generator.encode([*generator.opening, *messages], "the message")
             reusable, cache = _reusable(cache, tokens, ids), None  # An interrupted answer leaves it half written.
-            tokens, cache = speaker.answer(ids, reusable)
+            tokens, cache = generator.answer(ids, reusable)
         except (KeyboardInterrupt, ValueError) as error:
             if not sys.stdin.isatty():
                 raise
             print(f"\nmxquant: {str(error) or 'interrupted'}; this turn is forgotten", file=sys.stderr)
             continue
-        answer = speaker.tokenizer.decode(tokens[len(ids) :], skip_special_tokens=True)
+        answer = generator.tokenizer.decode(tokens[len(ids) :], skip_special_tokens=True)
         history = [*messages, {"role": "assistant", "content": answer}]
 
 
-def _recent(speaker: Speaker, messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    """The messages without as many of the oldest exchanges as it takes to leave room for an answer."""
-    limit, dropped = speaker.context - min(speaker.args.max_new_tokens, speaker.context / 2), 0
-    while len(messages) > 1 and len(speaker.tokenize([*speaker.opening, *messages], "the message")) > limit:
+def _recent(generator: TextGenerator, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """The messages without as many of the oldest exchanges as it takes to leave space for an answer."""
+    limit, dropped = generator.context - min(generator.args.max_new_tokens, generator.context / 2), 0
+    while len(messages) > 1 and len(generator.tokenize([*generator.opening, *messages], "the message")) > limit:
         messages, dropped = messages[2:], dropped + 1
     if dropped:
         turns = "turn is" if dropped == 1 else f"{dropped} turns are"
-        print(f"The context of {speaker.context} tokens is full, so the oldest {turns} forgotten.", file=sys.stderr)
+        print(f"The context of {generator.context} tokens is full, so the oldest {turns} forgotten.", file=sys.stderr)
     return messages
 
 

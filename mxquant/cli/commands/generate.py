@@ -3,11 +3,11 @@
 import argparse
 import sys
 
-from mxquant.cli.speaker import Speaker, add_speaker_arguments
+from mxquant.cli.generator import TextGenerator, add_generator_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_speaker_arguments(parser, max_new_tokens=128)
+    add_generator_arguments(parser, max_new_tokens=128)
     parser.add_argument("prompt", help="or - to read it from stdin")
     parser.add_argument("--raw", action="store_true", help="continue the prompt without the model's chat template")
 
@@ -16,13 +16,13 @@ def run(args: argparse.Namespace) -> None:
     prompt = sys.stdin.read().removeprefix("\ufeff").removesuffix("\n") if args.prompt == "-" else args.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    speaker = Speaker(args)
-    if not args.raw and speaker.tokenizer.chat_template:
-        prompt = [*speaker.opening, {"role": "user", "content": prompt}]
-    elif speaker.opening:
+    generator = TextGenerator(args)
+    if not args.raw and generator.tokenizer.chat_template:
+        prompt = [*generator.opening, {"role": "user", "content": prompt}]
+    elif generator.opening:
         raise ValueError(
             f"--system needs a chat template, {'which --raw turns off' if args.raw else f'and {args.model} has none'}"
         )
-    ids = speaker.encode(prompt, "the prompt")
-    speaker.introduce()
-    speaker.answer(ids)
+    ids = generator.encode(prompt, "the prompt")
+    generator.introduce()
+    generator.answer(ids)

@@ -13,7 +13,7 @@ import torch
 from make import IDS, dense_model, with_mlx
 
 from mxquant import hf
-from mxquant.hf._formats import mlx
+from mxquant.hf.formats import mlx
 
 EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=64)
 CHANGES = {

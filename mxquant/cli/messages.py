@@ -1,0 +1,42 @@
+"""Errors and warnings as the command prints them: on one line, and with flags in place of Python arguments."""
+
+import argparse
+import re
+import sys
+from typing import Any
+
+_HF_EXTRA = ("transformers", "accelerate", "huggingface_hub", "gguf")
+# The library's messages write an argument as `name=value`, or as `name=` for any value.
+_ARGUMENT = re.compile(r"""(?<![^\s(])([a-z_]+)=(True|False|'[^']*'|"[^"]*"|\d[\d.]*(?<!\.)|(?![^\s,;]))""")
+
+
+class Messages:
+    """Words messages for the command whose arguments `parser` has."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        self.parser = parser
+
+    def with_flags(self, text: str) -> str:
+        """For example, `format='gguf'` becomes `--format gguf`, and `overwrite=True` becomes `--overwrite`."""
+        flags = {action.dest: action for action in self.parser._actions if action.option_strings}
+
+        def as_flag(match: re.Match[str]) -> str:
+            if (action := flags.get(match[1])) is None:
+                return match[0]
+            if action.nargs == 0:
+                return action.option_strings[0] if match[2] == repr(action.const) else match[0]
+            return " ".join(filter(None, [action.option_strings[0], match[2].strip("'\"")]))
+
+        return _ARGUMENT.sub(as_flag, text)
+
+    def show_warning(self, message: Warning | str, *_: Any) -> None:
+        """Stands in for `warnings.showwarning`."""
+        print(f"mxquant: warning: {self.with_flags(str(message))}", file=sys.stderr)
+
+    def show_error(self, error: Exception) -> None:
+        text = self.with_flags(" ".join(str(error).split()))
+        if isinstance(error, ModuleNotFoundError) and error.name in _HF_EXTRA:
+            text = f"this command needs {error.name}; install mxquant with its `hf` extra"
+        elif not text or not isinstance(error, OSError | ValueError | TypeError | ImportError):
+            text = f"{type(error).__name__}: {text} (set MXQUANT_TRACEBACK=1 for the traceback)"
+        print(f"mxquant: error: {text}", file=sys.stderr)

@@ -1,0 +1,226 @@
+"""PEFT's own LoRA layers, with a merge that works on a packed weight, and the hook that puts them in a model."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from peft.tuners.lora.torchao import TorchaoLoraLinear
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
+from peft.utils.quantization_utils import TorchaoBackend
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from mxquant._pickling import picklable
+from mxquant._torch_private import called_from
+from mxquant.hf.adapters import rounding
+from mxquant.hf.adapters.cost import MergeCost
+from mxquant.quantize import dequantize_
+from mxquant.quantize.siblings import sibling_groups
+from mxquant.tensor import MXTensor
+
+_costs: weakref.WeakKeyDictionary[nn.Module, MergeCost] = weakref.WeakKeyDictionary()  # that of each layer's model
+
+
+@picklable
+class AdaptedWeight:
+    """The weight that a PEFT layer adapts."""
+
+    def __init__(self, layer: Any, siblings: list[Any]) -> None:
+        self.module, self.name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+        self.siblings = siblings  # the layers that may share its NVFP4 tensor scale
+        self.cost = _costs.get(self.module) or MergeCost()
+        self.cost.layers += 1
+
+    @property
+    def weight(self) -> Any:
+        return getattr(self.module, self.name)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        setattr(self.module, self.name, _frozen(value))
+
+    @contextlib.contextmanager
+    def dense(self) -> Iterator[Tensor]:
+        """Within the block the layer holds a float32 copy of its weight, and afterwards the packed one again."""
+        packed = self.weight
+        if packed.is_meta:
+            raise RuntimeError("an offloaded weight cannot be merged into; merge or fuse adapters before offloading")
+        self.weight = packed.dequantize(torch.float32)
+        try:
+            yield self.weight
+        finally:
+            self.weight = packed
+
+    def round_to(self, wanted: Tensor) -> None:
+        """Give the layer a new packed weight near `wanted`. A layer that was tied to the old one keeps that."""
+        old, wanted = self.weight, wanted.detach().float()
+        values = old.dequantize(torch.float32)
+        if torch.equal(wanted, values):
+            return
+        if not wanted.isfinite().all():
+            raise ValueError("the merged weight has NaN or Inf, so the adapter is broken; this layer is unchanged")
+        new = rounding.updated(old, wanted)
+        for sibling in self.siblings:
+            if rounding.shares_tensor_scale(sibling.weight, old):
+                sibling.weight = _frozen(rounding.under_scale_of(sibling.weight, new))
+        self.weight = new
+        self.cost.add(values, wanted - values, new.dequantize(torch.float32).sub_(values))
+
+
+def _frozen(value: Tensor) -> Any:
+    return value if isinstance(value, nn.Parameter) else nn.Parameter(value, requires_grad=False)
+
+
+class _PackedMerge:
+    """Runs PEFT's dense merge on a copy of the weight, so that DoRA and the other variants mean what they do there."""
+
+    merged_adapters: list[str]
+    packed_base: AdaptedWeight
+    # While adapters are merged, a list of the weight from before. Subtracting them would add a second rounding error.
+    unmerged: list[MXTensor]
+
+    def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        base, merged = self.packed_base, list(self.merged_adapters)
+        old = base.weight
+        if not isinstance(old, MXTensor):  # It was dequantized, or DoRA is replaying earlier merges on the copy.
+            return super().merge(safe_merge, adapter_names)  # type: ignore[misc]
+        try:
+            with torch.no_grad(), base.dense() as wanted:
+                super().merge(safe_merge, adapter_names)  # type: ignore[misc]
+            base.round_to(wanted)
+        except BaseException:
+            self.merged_adapters[:] = merged
+            raise
+        if self.merged_adapters and not merged:
+            self.unmerged = [old]
+        return base.cost.layer_done()
+
+    def unmerge(self: Any) -> None:
+        base = self.packed_base
+        if not isinstance(base.weight, MXTensor) or not self.merged_adapters:
+            return super().unmerge()  # type: ignore[misc]
+        with torch.no_grad(), base.dense() as wanted:
+            super().unmerge()  # type: ignore[misc]
+        saved, self.unmerged, now = self.unmerged, [], base.weight
+        if not saved or saved[0].format != now.format:  # The weight was quantized after the merge.
+            return base.round_to(wanted)
+        old = saved[0].to(now.device, now.dtype)
+        base.weight = rounding.under_scale_of(old, now) if base.siblings else old
+        return None
+
+    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
+        state = super().state_dict(*args, prefix=prefix, **kwargs)  # type: ignore[misc]
+        # PEFT would store a head's or an embedding's base weight with the adapter, and safetensors cannot hold it.
+        key = f"{prefix}base_layer.weight"
+        if isinstance(state.get(key), MXTensor) and called_from("peft.utils.save_and_load:get_peft_model_state_dict"):
+            del state[key]
+        return state
+
+
+@picklable
+class PackedLinear(_PackedMerge, lora.Linear):
+    """LoRA on a packed nn.Linear or Conv1D."""
+
+
+@picklable
+class PackedEmbedding(_PackedMerge, lora.Embedding):
+    """LoRA on a packed nn.Embedding."""
+
+
+@picklable
+class ParamWrapper(_PackedMerge, lora.ParamWrapper):
+    """LoRA on packed experts, or on another of the `target_parameters`. PEFT knows this class by its name."""
+
+
+_SUBSTITUTES = {
+    TorchaoLoraLinear: PackedLinear,
+    lora.Linear: PackedLinear,
+    lora.Embedding: PackedEmbedding,
+    lora.ParamWrapper: ParamWrapper,
+}
+
+
+@picklable
+class PackedBackend(TorchaoBackend):
+    """How the methods that take a `quantization_backend`, such as OFT and VeRA, read and write a packed weight."""
+
+    backend_name = "mxquant"
+
+    def __init__(self, base: AdaptedWeight) -> None:
+        self.base = base
+
+    def set_base_weight(self, peft_layer: Any, weight_data: Tensor) -> None:
+        weight = self.base.weight
+        if not isinstance(weight, MXTensor):
+            weight.data = weight_data.to(weight.dtype)
+            return
+        # PEFT started from values that were rounded to the model's dtype.
+        self.base.round_to(weight_data.float() - weight.dequantize() + weight.dequantize(torch.float32))
+        self.base.cost.layer_done()
+
+
+def on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
+    """Called when PEFT takes a model with packed weights, and when it replaces a packed layer by its own."""
+    if isinstance(parent, BaseTuner):
+        _share_cost(child)
+        # PEFT says that a merge will fail unless transformers loaded the model, which is not true of our layers.
+        warnings.filterwarnings("ignore", "TorchaoLoraLinear was instantiated without", module="peft")
+    elif isinstance(child, ModulesToSaveWrapper):
+        dequantize_(child.modules_to_save)  # These copies are trained in full.
+    elif type(child) in _SUBSTITUTES and _adapts_packed(child):
+        return _substitute(child, _siblings(parent, name))
+    elif isinstance(child, BaseTunerLayer) and type(child.quantization_backend) is TorchaoBackend:
+        child.quantization_backend = PackedBackend(AdaptedWeight(child, _siblings(parent, name)))
+    return None
+
+
+def on_change(model: nn.Module) -> None:
+    """Called when weights were packed or unpacked inside layers that PEFT had wrapped already."""
+    _share_cost(model)
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, _PackedMerge) and not _adapts_packed(child):
+                child.unmerged = []
+            elif isinstance(child, TorchaoLoraLinear) and type(child.weight) is nn.Parameter:  # from a stored model
+                setattr(parent, name, _substitute(child, []))
+            elif isinstance(child, BaseTunerLayer):
+                setattr(parent, name, child)  # which calls on_registration
+
+
+def _share_cost(model: nn.Module) -> None:
+    _costs.update(dict.fromkeys(model.modules(), MergeCost()))
+
+
+def _adapts_packed(layer: Any) -> bool:
+    return isinstance(getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")), MXTensor)
+
+
+def _siblings(parent: nn.Module, name: str) -> list[nn.Module]:
+    layers = {f"{key}.weight": getattr(child, "base_layer", child) for key, child in parent.named_children()}
+    own = f"{name}.weight"
+    group = next((group for group in sibling_groups(layers) if own in group), [])
+    return [layers[key] for key in group if key != own and isinstance(layers[key], nn.Linear)]
+
+
+def _substitute(layer: Any, siblings: list[nn.Module]) -> nn.Module:
+    """Our subclass of the layer, over the same attributes, since PEFT goes on using the object that it made."""
+    module = layer.get_base_layer()
+    if isinstance(module, nn.Embedding) and not isinstance(layer, lora.Embedding):
+        raise TypeError(
+            "PEFT takes a packed embedding for a linear layer. Leave it out of target_modules, or first call "
+            "config._register_custom_module({torch.nn.Embedding: peft.tuners.lora.Embedding})"
+        )
+    if isinstance(layer, TorchaoLoraLinear):  # PEFT corrects this setting only for dense layers.
+        transposed = isinstance(module, Conv1D)
+        if layer.fan_in_fan_out != transposed and any(layer.use_dora.values()):
+            raise ValueError(f"DoRA on a packed {type(module).__name__} needs LoraConfig(fan_in_fan_out={transposed})")
+        layer.fan_in_fan_out = layer.is_target_conv_1d_layer = transposed
+    substitute: Any = object.__new__(_SUBSTITUTES[type(layer)])
+    substitute.__dict__ = vars(layer)
+    substitute.packed_base, substitute.unmerged = AdaptedWeight(layer, siblings), []
+    return substitute

@@ -1,0 +1,53 @@
+"""The fields of a family's record. Each default is what Llama has."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+
+class Layers(NamedTuple):
+    """The structure of a decoder layer. `hf.fuse_` and the GGUF format both read it."""
+
+    # Which layers have a sliding window: all of them, or those that `config.layer_types` names.
+    windows: Literal["none", "all", "by type"] = "none"
+    head_norms: bool = False  # each query and key head has an RMSNorm
+    multipliers: bool = False  # the config has factors for the embeddings and for each update of the residual stream
+    mlp: str = "mlp"  # the layer's attribute for its MLP or its mixture of experts
+    router: str | None = None  # the mixture's attribute for its router
+    optional_renormalization: bool = False  # the router's `norm_topk_prob` decides; other routers always renormalize
+    shared_expert: bool = False
+    sinks: bool = False  # attention has a learned sink logit for each head
+    clamped_experts: bool = False  # experts have a clamped SwiGLU and biases, and interleave their gate and up rows
+    norms_keep_dtype: bool = False  # other norms promote their input's dtype with their weight's
+
+
+class Gguf(NamedTuple):
+    """How llama.cpp stores and computes the family."""
+
+    name: str  # `general.architecture`
+    fixed: Mapping[str, Any] = {}  # config settings for which llama.cpp has no key, with the values that it assumes
+    keys: Mapping[str, str] = {}  # GGUF keys beyond those of every architecture, with the config's names for them
+    llama_rope: bool = False  # RoPE rotates neighbours, not the halves of a head, and takes a factor for each frequency
+    yarn_truncates: bool = True  # the family's published configs round the ends of YaRN's ramp
+    square_attention: bool = False  # the heads together must be as wide as the model
+    needs_head: bool = False  # the output head is stored even if it is tied
+    mlp_norm_name: str = "ffn_norm"
+
+
+class ExpertStacks(NamedTuple):
+    """For a family that is published with its experts in 3-D stacks, which compressed-tensors stores one by one."""
+
+    transposed: bool = False  # a stack is [experts, inputs, outputs]
+    in_transformers: bool = False  # transformers loads compressed-tensors into a linear layer for each matrix
+
+
+class Family(NamedTuple):
+    """What mxquant knows about one `model_type`. Quantizing, saving and loading need no record."""
+
+    prefix: str = ""  # of transformers' class names, such as "Llama"; fusing and GGUF need it
+    layers: Layers = Layers()
+    fusable: bool = False  # the CPU decoder kernels reproduce `layers`
+    gguf: Gguf | None = None
+    expert_stacks: ExpertStacks | None = None
+    # mlx-lm rewrites some families' weights under the same names: it transposes GPT-2's, and adds 1 to Qwen3-Next's
+    # norms. True means that it keeps the values, which tests/hf/published/mlx_architectures.py checks.
+    mlx_keeps_weights: bool = False

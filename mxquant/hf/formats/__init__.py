@@ -1,0 +1,137 @@
+"""The table of checkpoint formats. `hf.load`, `hf.save` and the command line's choices all come from it."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from mxquant.accuracy.budget import CANDIDATES, MXFP4, MXFP8, MXINT8, NVFP4
+from mxquant.checkpoint import manifest
+from mxquant.config import MXConfig
+from mxquant.formats import check_choice
+from mxquant.hf.folder.checkpoint import Checkpoint
+from mxquant.hf.folder.location import Location
+from mxquant.hf.folder.names import own_state
+from mxquant.hf.folder.source import unloaded_tensors
+from mxquant.hf.formats import compressed_models, compressed_tensors, folders, gguf, gpt_oss, mlx, modelopt, own, quark
+from mxquant.hf.formats.folders import declares
+from mxquant.hf.formats.types import Export
+from mxquant.quantize import FilterFn
+from mxquant.tensor import MXTensor
+
+__all__ = ["FORMATS", "WRITERS", "check", "export", "for_destination", "is_file", "open_checkpoint"]
+
+
+class CheckpointFormat(NamedTuple):
+    recognises: Callable[[Location], bool]
+    read: Callable[[Location, str | None], Checkpoint]  # also takes `from_pretrained`'s variant
+    # Takes the model, its state dict and a tokenizer or None. A ValueError says why the format cannot hold the model.
+    write: Callable[[Any, dict[str, Tensor], Any], Export] | None = None
+    suffix: str | None = None  # of a format that is one file, which then includes the tokenizer
+    filter_fn: FilterFn | None = None  # picks the weights that it packs, if not those of `quantize_`
+    layer_configs: tuple[MXConfig, ...] = CANDIDATES  # what a budget may choose from
+    head_configs: tuple[MXConfig, ...] = CANDIDATES  # the same for the head and the embedding
+
+
+# The first row that recognises a checkpoint reads it. Single files come first, since the others open config.json.
+FORMATS = {
+    "gguf": CheckpointFormat(
+        gguf.recognises,
+        gguf.read,
+        gguf.write,
+        suffix=gguf.SUFFIX,
+        layer_configs=(MXFP4, NVFP4, MXINT8),
+        head_configs=(MXFP4, MXINT8),
+    ),
+    "compressed-tensors": CheckpointFormat(
+        declares(compressed_tensors.METHOD),
+        partial(folders.read, compressed_tensors.reader, restore_config=compressed_models.restore_config),
+        compressed_models.write,
+        layer_configs=(MXFP4, NVFP4, MXFP8),
+        head_configs=(),
+    ),
+    "mxquant": CheckpointFormat(declares(manifest.KEY), own.read, own.write),
+    "gpt-oss": CheckpointFormat(
+        declares(gpt_oss.METHOD),
+        partial(folders.read, gpt_oss.reader),
+        gpt_oss.write,
+        filter_fn=lambda _, fqn: fqn.endswith(".experts"),
+        layer_configs=(MXFP4,),
+        head_configs=(),
+    ),
+    "modelopt": CheckpointFormat(declares(modelopt.METHOD), partial(folders.read, modelopt.reader)),
+    "quark": CheckpointFormat(declares(quark.METHOD), partial(folders.read, quark.reader)),
+    "mlx": CheckpointFormat(declares(mlx.METHOD), partial(folders.read, mlx.reader)),
+    "dense": CheckpointFormat(declares(None), own.read),
+}
+WRITERS = {name: format.write for name, format in FORMATS.items() if format.write}
+
+
+def open_checkpoint(location: Location, variant: str | None = None) -> Checkpoint:
+    """Open and check a checkpoint of any format, without reading its weights."""
+    for format in FORMATS.values():
+        if format.recognises(location):
+            return format.read(location, variant)
+    _, _, quantization, file = location.declaration
+    raise ValueError(
+        f"{file}: unknown quant_method {quantization['quant_method']!r}; mxquant reads {', '.join(FORMATS)}. "
+        "Start from the unquantized model"
+    )
+
+
+def for_destination(format: str | None, path: Path | None) -> str | None:
+    """The format that the user named, or else that the suffix of the destination names."""
+    check_choice("format", format, (None, *WRITERS))
+    if format is not None or path is None or path.is_dir():
+        return format
+    return next((name for name, row in FORMATS.items() if row.suffix and path.name.lower().endswith(row.suffix)), None)
+
+
+def is_file(format: str | None) -> bool:
+    return format is not None and FORMATS[format].suffix is not None
+
+
+def export(model: Any, format: str | None, tokenizer: Any = None) -> Export:
+    """The model's checkpoint in `format`, not yet written.
+
+    The default is compressed-tensors if stock transformers would read that correctly, and otherwise mxquant.
+    """
+    state = own_state(model)
+    if not any(isinstance(tensor, MXTensor) for tensor in state.values()):
+        if format is not None:
+            raise ValueError(f"the model has no packed weights to save as {format}; quantize it first")
+        state = compressed_models.PublishedNames(model).convert(state)
+        for name, tensor in unloaded_tensors(model).items():
+            state.setdefault(name, tensor.dequantize() if isinstance(tensor, MXTensor) else tensor)
+        return Export(state, {}, None)
+    return _write(model, state, format, tokenizer) if format else _write_default(model, state)
+
+
+def check(empty_model: Any, format: str) -> None:
+    """Raise ValueError if a format of folders cannot express a model like this packed one on the meta device."""
+    _write(empty_model, empty_model.state_dict(), format)
+
+
+def _write(model: Any, state: dict[str, Tensor], format: str, tokenizer: Any = None) -> Export:
+    try:
+        contents = WRITERS[format](model, state, tokenizer)
+        if contents.misread_by_servers:
+            raise ValueError(contents.misread_by_servers)
+    except ValueError as error:
+        if format == "mxquant":
+            raise
+        raise ValueError(f"{format} cannot express this model: {error}; format='mxquant' can") from None
+    return contents._replace(format=format)
+
+
+def _write_default(model: Any, state: dict[str, Tensor]) -> Export:
+    try:
+        contents = compressed_models.write(model, state, None)
+        if contents.misread_by_transformers is None:
+            return contents._replace(format="compressed-tensors")
+        reason = f"{contents.misread_by_transformers}; for vLLM, pass format='compressed-tensors'"
+    except ValueError as error:
+        reason = str(error)
+    return _write(model, state, "mxquant")._replace(reason=reason)

@@ -1,0 +1,269 @@
+"""The compressed-tensors layout, read and written without that package."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from mxquant.checkpoint.records import errors_in, field, parse_json
+from mxquant.checkpoint.stored import Stored
+from mxquant.formats import Format, same_encoding
+from mxquant.hf.formats import layers
+from mxquant.hf.formats.types import Join
+from mxquant.tensor import MXTensor, wrap
+
+METHOD = "compressed-tensors"
+
+# The metadata key for what this layout cannot store: a weight's scale rounding, if it is unusual, and an NVFP4 tensor
+# scale before it was inverted. Other readers ignore it; with it, hf.load restores the very tensor that was saved.
+_ORIGIN = "mxquant.origin"
+
+
+class _Scheme(NamedTuple):
+    layout: str  # compressed-tensors' "format"
+    format: Format
+    strategy: str
+    scale_dtype: torch.dtype | None = None  # None is any float
+
+    @property
+    def payload(self) -> str:
+        return "weight" if self.format.element.bits == 8 else "weight_packed"
+
+    def arguments(self, activations: bool = False) -> dict[str, Any]:
+        """compressed-tensors' QuantizationArgs."""
+        return {
+            "num_bits": self.format.element.bits,
+            "type": "float",
+            "symmetric": True,
+            "dynamic": activations,
+            "strategy": "token" if activations and self.strategy == "channel" else self.strategy,
+            "group_size": None if self.format.row_scaled else self.format.block_size,
+            "scale_dtype": self.scale_dtype and str(self.scale_dtype),
+        }
+
+    def describes(self, arguments: dict[str, Any], activations: bool = False) -> bool:
+        wanted = self.arguments(activations)
+        size = arguments.get("group_size")
+        given = {"symmetric": True, "dynamic": False, **arguments, "group_size": None if size == -1 else size}
+        if not given.get("strategy"):
+            given["strategy"] = {None: "tensor", -1: "channel"}.get(size if isinstance(size, int) else None, "group")
+        # Early writers left out scale_dtype. Only at 8 bits does that mean something else: float scales.
+        if not given.get("scale_dtype") and self.format.element.bits < 8:
+            del wanted["scale_dtype"]
+        return all(given.get(key) == value for key, value in wanted.items() if value or key != "scale_dtype")
+
+
+_SCHEMES = (
+    _Scheme("mxfp4-pack-quantized", Format("fp4_e2m1", 32, "e8m0", "even"), "group", torch.uint8),
+    _Scheme("mxfp6-pack-quantized", Format("fp6_e2m3", 32, "e8m0", "even"), "group", torch.uint8),
+    _Scheme("mxfp8-quantized", Format("fp8_e4m3", 32, "e8m0", "even"), "group", torch.uint8),
+    _Scheme(
+        "nvfp4-pack-quantized",
+        Format("fp4_e2m1", 16, "e4m3", "nearest", reciprocal=True),
+        "tensor_group",
+        torch.float8_e4m3fn,
+    ),
+    _Scheme("float-quantized", Format("fp8_e4m3", 32, "row", "nearest"), "channel"),
+    _Scheme("float-quantized", Format("fp8_e4m3", 32, "tensor", "nearest"), "tensor"),
+)
+_KNOWN = "MXFP4, MXFP6, MXFP8, NVFP4, and FP8 with a scale for each channel or tensor"
+_LAYOUTS = {scheme.layout for scheme in _SCHEMES} | {"naive-quantized", "mixed-precision"}
+
+
+def _activation_schemes(weights: _Scheme) -> list[_Scheme]:
+    """The activation schemes that go with these weights. NVFP4's needs a calibrated tensor scale, which we lack."""
+    kind = weights.format.scale_type
+    return [scheme for scheme in _SCHEMES if scheme.format.scale_type == kind and kind != "e4m3"]
+
+
+class Group(NamedTuple):
+    targets: list[str]
+    weights: _Scheme
+    activations: Format | None
+
+    def closeness(self, module: str) -> int:
+        """How well the targets pick a module: by name, by a pattern, perhaps by its class, or not at all."""
+        if module in self.targets:
+            return 3
+        if any(re.match(target[3:], module) for target in self.targets if target.startswith("re:")):
+            return 2
+        return any("." not in target and not target.startswith("re:") for target in self.targets)
+
+
+def _group(record: Any, layout: str) -> Group:
+    targets, arguments = field(record, "targets", list), field(record, "weights", dict)
+    layout = field(record, "format", str, layout)
+    weights = next((scheme for scheme in _SCHEMES if scheme.describes(arguments)), None)
+    if weights is None or layout not in _LAYOUTS or arguments.get("actorder") in ("group", "dynamic", True):
+        given = {key: value for key, value in arguments.items() if value is not None and "observer" not in key}
+        raise ValueError(f"unknown scheme {layout!r} with weights {given}; mxquant reads {_KNOWN}")
+    for target in targets:
+        try:
+            re.compile(target[3:] if target.startswith("re:") else "")
+        except (AttributeError, re.error):
+            raise ValueError(f"the target {target!r} is neither a name nor a valid pattern") from None
+    inputs = field(record, "input_activations", dict, {})
+    activations = next((s.format for s in _activation_schemes(weights) if s.describes(inputs, True)), None)
+    if (inputs and activations is None) or record.get("output_activations"):
+        layers.warn_of_activations()
+    return Group(targets, weights, activations)
+
+
+def reader(config: dict[str, Any]) -> Join:
+    """Check a quantization_config, and return the function that joins its weights."""
+    config = field(config, "quantization_config", dict, config)
+    if (status := field(config, "quantization_status", str, "compressed")) not in ("compressed", "frozen"):
+        raise ValueError(f"quantization_status is {status!r}, so the weights are not packed")
+    if config.get("transform_config") or field(config, "sparsity_config", dict, {}).get("format", "dense") != "dense":
+        raise ValueError("mxquant cannot read weights that compressed-tensors has rotated or stored sparse")
+    if config.get("kv_cache_scheme"):
+        layers.warn_of_kv_cache()
+    groups = []
+    for name, record in field(config, "config_groups", dict).items():
+        with errors_in(name):
+            groups.append(_group(record, field(config, "format", str, "mixed-precision")))
+    if not groups:
+        raise ValueError("'config_groups' is empty")
+    return functools.partial(_join, groups=groups)
+
+
+def _packed(tensors: dict[str, Stored], module: str, group: Group, origin: dict[str, Any]) -> Stored:
+    format = group.weights.format
+    format = dataclasses.replace(format, scale_rounding=field(origin, "scale_rounding", str, format.scale_rounding))
+    stored = layers.take_packed(
+        tensors,
+        f"{module}.{group.weights.payload}",
+        f"{module}.weight_scale",
+        format,
+        tensor_scale_name=f"{module}.weight_global_scale" if format.reciprocal else None,
+        activations=group.activations,
+    )
+    if (text := field(origin, "tensor_scale", str, None)) is None:
+        return stored
+    factor = float.fromhex(text)
+
+    def read() -> Tensor:
+        packed = cast(MXTensor, stored.read()).packed
+        top = packed.tensor_scale
+        if top is not None and torch.equal((original := top.new_tensor(factor)).reciprocal(), top):
+            packed = packed._replace(tensor_scale=original, format=dataclasses.replace(format, reciprocal=False))
+        return wrap(packed, stored.dtype, -1, group.activations)
+
+    return dataclasses.replace(stored, read=read)
+
+
+def _join(tensors: dict[str, Stored], metadata: Mapping[str, str], groups: list[Group]) -> None:
+    """Join the parts of each packed weight in `tensors`."""
+    with errors_in("in the metadata"):
+        origins = parse_json(metadata.get(_ORIGIN, "{}"))
+    layers.drop_static_scales(tensors)
+    modules = set()
+    for key, stored in tensors.items():
+        module, _, leaf = key.rpartition(".")
+        if leaf in ("weight_packed", "weight_scale") or (leaf == "weight" and stored.dtype.itemsize == 1):
+            modules.add(module)
+    for module in sorted(modules):
+        # A target such as "Linear" cannot be matched without the model, so each group is tried on the tensors.
+        errors = []
+        for group in sorted(groups, key=lambda group: -group.closeness(module)):
+            keys = [f"{module}.weight{suffix}" for suffix in ("", "_packed", "_scale", "_global_scale")]
+            parts = {key: tensors[key] for key in keys if key in tensors}
+            try:
+                packed = _packed(parts, module, group, field(origins, module, dict, {}))
+                if parts:
+                    raise ValueError(f"{group.weights.layout} has no tensor {next(iter(parts))}")
+            except ValueError as error:
+                errors.append(error)
+                continue
+            for key in *keys, f"{module}.weight_shape":
+                tensors.pop(key, None)
+            tensors[f"{module}.weight"] = packed
+            break
+        else:
+            raise errors[0]
+
+
+def schemes_of(name: str, tensor: MXTensor) -> tuple[_Scheme, _Scheme | None]:
+    """The schemes of a weight and of its activations."""
+    format = dataclasses.replace(tensor.format, rowwise=False)
+    weights = next((scheme for scheme in _SCHEMES if same_encoding(scheme.format, format)), None)
+    if weights is None:
+        raise ValueError(f"it has no scheme for {format.spec}, the format of {name}")
+    if tensor.dim() != 2 or tensor.axis != 1 or not name.endswith(".weight"):
+        raise ValueError(f"it holds the weights of nn.Linear layers, and {name} is not one")
+    if tensor.shape[1] % format.block_size and not format.row_scaled:
+        raise ValueError(f"it needs whole blocks, and {name} has rows of {tensor.shape[1]}")
+    if tensor.activations is None:
+        return weights, None
+    for activations in _activation_schemes(weights):
+        if activations.format == tensor.activations:
+            return weights, activations
+    raise ValueError(f"it cannot quantize activations to {tensor.activations.spec}, as {name} does")
+
+
+def _parts(name: str, tensor: MXTensor) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A weight's stored tensors, keyed by the last part of their names, and its entry under _ORIGIN."""
+    scheme, _ = schemes_of(name, tensor)
+    qdata, scale, top, format, length = tensor.packed.as_tensorwise()
+    if format.rowwise:
+        raise ValueError(f"it has one tensor scale for each matrix, and the rows of {name} have several")
+    if format.scale_type == "e8m0" and (scale == 255).any():
+        raise ValueError(f"it has no NaN scale, and {name} does")
+    origin = {} if format.scale_rounding == scheme.format.scale_rounding else {"scale_rounding": format.scale_rounding}
+    if format.element.bits == 8:
+        qdata = qdata[:, :length].view(torch.float8_e4m3fn)
+    if scheme.strategy == "tensor":
+        if not (scale == scale[:1]).all():
+            raise ValueError("it has one scale for the whole tensor, and some rows here are not finite")
+        scale = scale[0]
+    parts = {scheme.payload: qdata, "weight_scale": scale.view(scheme.scale_dtype or scale.dtype)}
+    if top is not None:
+        # On the CPU, so that the reader's check of this reciprocal repeats it exactly.
+        parts["weight_global_scale"] = (top if format.reciprocal else top.cpu().reciprocal()).reshape(1)
+        if not format.reciprocal:
+            origin["tensor_scale"] = float(top).hex()
+    return parts, origin
+
+
+def flatten(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and metadata of a checkpoint. A ValueError says why there can be none."""
+    tensors, origins = {}, {}
+    for name, tensor in state.items():
+        if not isinstance(tensor, MXTensor):
+            tensors[name] = tensor
+            continue
+        module = name.removesuffix(".weight")
+        parts, origin = _parts(name, tensor)
+        tensors |= {f"{module}.{leaf}": part for leaf, part in parts.items()}
+        if origin:
+            origins[module] = origin
+    return tensors, {_ORIGIN: json.dumps(origins, sort_keys=True)} if origins else {}
+
+
+def describe(state: Mapping[str, Tensor], ignore: list[str]) -> dict[str, Any]:
+    """The quantization_config, whose targets name each packed layer. It reads no values, and raises like `flatten`."""
+    members: dict[tuple[_Scheme, _Scheme | None], list[str]] = {}
+    for name, tensor in sorted(state.items()):
+        if isinstance(tensor, MXTensor):
+            members.setdefault(schemes_of(name, tensor), []).append(name.removesuffix(".weight"))
+    config_groups = {}
+    for index, ((weights, activations), modules) in enumerate(members.items()):
+        config_groups[f"group_{index}"] = {
+            "targets": modules,
+            "format": "naive-quantized" if weights.format.row_scaled and not activations else weights.layout,
+            "weights": weights.arguments(),
+            "input_activations": activations and activations.arguments(activations=True),
+        }
+    layouts = {str(group["format"]) for group in config_groups.values()}
+    return {
+        "quant_method": METHOD,
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": config_groups,
+        "ignore": ignore,
+    }

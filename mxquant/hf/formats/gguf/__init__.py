@@ -1,0 +1,44 @@
+"""A whole language model in one GGUF file, as llama.cpp runs it.
+
+`container` is the file itself, and `blocks` the bytes of a tensor in it. `architectures` has llama.cpp's names for
+models and tensors, `settings` its keys for a config, and `vocabulary` those for a tokenizer. `writing` and `reading`
+put these together. They are imported on first use, so that other formats work without the gguf package.
+"""
+
+import os
+from typing import Any
+
+from torch import Tensor
+
+from mxquant.hf.folder.checkpoint import Checkpoint
+from mxquant.hf.folder.location import Location
+from mxquant.hf.formats.types import Export
+
+SUFFIX = ".gguf"
+MAGIC = b"GGUF"
+
+
+def recognises(location: Location) -> bool:
+    """Whether the path has a GGUF file's name or its first bytes. Caches of models often name files by their hash."""
+    if location.name.lower().endswith(SUFFIX):
+        return not os.path.isdir(location.name)
+    if not os.path.isfile(location.name):
+        return False
+    with open(location.name, "rb") as stream:
+        return stream.read(len(MAGIC)) == MAGIC
+
+
+def read(location: Location, variant: str | None) -> Checkpoint:
+    """Open the file, which holds the config and the tokenizer too."""
+    from mxquant.hf.formats.gguf import reading
+
+    return reading.GgufFile(location).checkpoint()
+
+
+def write(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
+    """The model and its tokenizer as a GGUF file. Raises ValueError if llama.cpp would compute anything else."""
+    from mxquant.hf.formats.gguf import writing
+
+    if tokenizer is None:
+        raise ValueError("the file includes the model's tokenizer, so pass it as tokenizer=")
+    return writing.export(model, state, tokenizer)

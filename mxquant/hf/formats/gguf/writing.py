@@ -1,0 +1,155 @@
+"""From a model to the contents of its GGUF file. Every refusal comes before a byte is converted."""
+
+import collections
+import copy
+import functools
+import json
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import gguf
+import torch
+import transformers
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from mxquant._messages import listing
+from mxquant.checkpoint.records import errors_in
+from mxquant.formats import Packed
+from mxquant.hf.formats.gguf import architectures, blocks, container, settings, vocabulary
+from mxquant.hf.formats.gguf.architectures import ARCHITECTURES, EMBEDDING, HEAD, Architecture, Place, Rows
+from mxquant.hf.formats.gguf.container import Blob, Metadata
+from mxquant.hf.formats.types import Export
+from mxquant.tensor import MXTensor
+
+_FILE_TYPES = {
+    Type.MXFP4: gguf.LlamaFileType.MOSTLY_MXFP4_MOE,
+    Type.NVFP4: gguf.LlamaFileType.MOSTLY_NVFP4,
+    Type.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
+}
+
+
+def export(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
+    architecture, config = _architecture(model), model.config
+    metadata, rope_factors = settings.to_keys(config, architecture)
+    _check_state(model, state)
+    if architecture.gguf.needs_head:
+        state = {"lm_head.weight": state["model.embed_tokens.weight"], **state}
+    places = architectures.places(architecture, config.num_hidden_layers, settings.head_size(config))
+    blobs: dict[str, Blob] = {}
+    for name, tensor in state.items():
+        with errors_in(name):
+            blobs.update(_blobs(tensor, places[name]))
+    if rope_factors is not None:
+        blobs[settings.ROPE_FACTORS] = _dense_blob(rope_factors, Type.F32)
+
+    ends = model.generation_config.eos_token_id
+    tokens = vocabulary.to_keys(tokenizer, config.vocab_size, [ends] if isinstance(ends, int) else ends or [])
+    metadata |= _general_keys(model, blobs) | tokens
+    metadata[settings.FINGERPRINT] = settings.fingerprint(metadata)
+    _warn_of_older_builds(architecture, blobs)
+    return Export({}, {}, None, write_file=functools.partial(container.write, metadata, blobs))
+
+
+def _architecture(model: Any) -> Architecture:
+    architecture = ARCHITECTURES.get(model.config.model_type)
+    if architecture is None or type(model) is not getattr(transformers, architecture.model_class):
+        families = ", ".join(architecture.family.prefix for architecture in ARCHITECTURES.values())
+        raise ValueError(f"it is written for the causal language models of {families}, not for {type(model).__name__}")
+    return architecture
+
+
+def _check_state(model: Any, state: dict[str, Tensor]) -> None:
+    """llama.cpp builds the model from the config, so the tensors must be those that the config describes."""
+    with torch.device("meta"):
+        wanted = {name: t.shape for name, t in type(model)(copy.deepcopy(model.config)).state_dict().items()}
+    if "lm_head.weight" not in state:  # It is tied.
+        del wanted["lm_head.weight"]
+    if different := wanted.items() ^ {(name, tensor.shape) for name, tensor in state.items()}:
+        raise ValueError(f"the model differs from its config in {listing(sorted({name for name, _ in different}))}")
+    if absent := [name for name, tensor in state.items() if tensor.is_meta]:
+        raise ValueError(f"the values of {listing(absent)} are offloaded or were never loaded")
+
+
+def _blobs(tensor: Tensor, place: Place) -> Iterator[tuple[str, Blob]]:
+    if not (place.is_weight and isinstance(tensor, MXTensor)):
+        # Routers are small, and llama.cpp's own tools keep them in float32, which holds any packed values.
+        kinds = {dtype: kind for kind, dtype in blocks.DENSE.items() if place.is_weight}
+        dense = tensor.dequantize() if isinstance(tensor, MXTensor) else tensor
+        if type(dense) not in (Tensor, torch.nn.Parameter):
+            raise ValueError(f"it is a {type(dense).__name__}, which mxquant did not quantize")
+        dense = dense.mT if place.transposed else dense[0] if place.single_row else dense
+        for name, rows in place.parts.items():
+            yield name, _dense_blob(dense, kinds.get(dense.dtype, Type.F32), rows, -2 if place.is_weight else -1)
+        return
+
+    kind = _checked_type(tensor, place)
+    for name, rows in place.parts.items():
+        yield name, _packed_blob(tensor, kind, rows)
+        if kind == Type.NVFP4:
+            yield architectures.scale_name(name), _dense_blob(_tensor_scales(tensor.packed, rows))
+
+
+def _checked_type(weight: MXTensor, place: Place) -> Type:
+    kind = blocks.checked_type(weight.packed)
+    if weight.axis != weight.dim() - 1 - place.transposed:
+        raise ValueError("its blocks do not run along its inputs")
+    if weight.activations is not None and weight.activations.elem_dtype != "int8":
+        raise ValueError(f"it rounds its inputs to {weight.activations.elem_dtype}, and llama.cpp to int8")
+    if kind == Type.NVFP4 and EMBEDDING in place.parts:
+        raise ValueError("llama.cpp does not apply an embedding's NVFP4 tensor scale; use MXINT8 or MXFP4 there")
+    return kind
+
+
+def _tensor_scales(packed: Packed, rows: Rows | None) -> Tensor:
+    """The factor of each expert's matrix, or of the only one."""
+    scales = packed.row_tensor_scales().view(-1, packed.shape[-2]).cpu()
+    scales = scales if rows is None else scales[:, rows(packed.shape[-2])]
+    if (scales != scales[:, :1]).any():
+        raise ValueError("its rows have several tensor scales, and llama.cpp has one for each matrix")
+    return scales[:, 0].reciprocal() if packed.format.reciprocal else scales[:, 0]
+
+
+def _packed_blob(weight: MXTensor, kind: Type, rows: Rows | None) -> Blob:
+    packed = weight.packed
+    *experts, count, length = packed.shape
+    index = (..., slice(None) if rows is None else rows(count), slice(None))
+    shape = (*experts, count if rows is None else len(rows(count)), length)
+    return Blob(kind, shape, lambda: blocks.encode(packed.rows(index)))
+
+
+def _dense_blob(x: Tensor, kind: Type = Type.F32, rows: Rows | None = None, dim: int = -1) -> Blob:
+    def picked(x: Tensor) -> Tensor:
+        return x if rows is None else x.index_select(dim, rows(x.shape[dim]).to(x.device))
+
+    return Blob(kind, tuple(picked(x.to("meta")).shape), lambda: blocks.encode_dense(picked(x), kind))
+
+
+def _warn_of_older_builds(architecture: Architecture, blobs: dict[str, Blob]) -> None:
+    """Build 9222 of llama.cpp loads these models, and skips a tensor scale or applies it after the bias."""
+    family = architecture.family.layers
+    affected = family.multipliers or family.shared_expert or any(name.endswith(".bias") for name in blobs)
+    if affected and any(blob.type == Type.NVFP4 for blob in blobs.values()):
+        message = "older builds of llama.cpp compute this model's NVFP4 wrongly; use that of llama-cpp-python 0.3.38"
+        warnings.warn(f"{message} or a later one", stacklevel=2)
+
+
+def _general_keys(model: Any, blobs: dict[str, Blob]) -> Metadata:
+    values: collections.Counter[Type] = collections.Counter()
+    for blob in blobs.values():
+        values[blob.type] += math.prod(blob.shape)
+    config = json.loads(model.config.to_json_string())
+    for key in "quantization_config", "auto_map", "_name_or_path":
+        config.pop(key, None)
+    config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+    return {
+        "general.type": "model",
+        "general.name": PurePath(model.name_or_path or "").name or model.config.model_type,
+        "general.file_type": int(_FILE_TYPES[max(_FILE_TYPES, key=values.__getitem__)]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        settings.CONFIG: json.dumps(config | {"tie_word_embeddings": HEAD not in blobs}, sort_keys=True),
+        settings.GENERATION_CONFIG: model.generation_config.to_json_string(),
+    }

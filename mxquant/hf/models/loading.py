@@ -1,0 +1,161 @@
+"""`hf.load`. We open and check the files; transformers builds the model and takes one tensor at a time from us."""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxquant._messages import listing
+from mxquant.checkpoint.records import any_error_in, errors_in
+from mxquant.checkpoint.stored import Stored
+from mxquant.formats import same_encoding
+from mxquant.hf.folder import config as model_config
+from mxquant.hf.folder import source
+from mxquant.hf.folder.checkpoint import Checkpoint
+from mxquant.hf.folder.limits import ConstructionBudget
+from mxquant.hf.folder.location import HUB_OPTIONS, Location
+from mxquant.hf.folder.recognition import refuse_undecoded
+from mxquant.hf.formats import open_checkpoint
+from mxquant.hf.models.packing import Packer
+from mxquant.hf.models.plugin import LoadPlan
+from mxquant.hf.models.sharding import take_over_sharding
+from mxquant.quantize import FilterFn
+from mxquant.quantize.recipes import ConfigOrRecipe, Rules
+from mxquant.quantize.swapping import has_packed_weights
+from mxquant.tensor import packed_only
+
+
+class _Slice:
+    """A stored tensor, as transformers uses a slice of a safetensors file."""
+
+    def __init__(self, stored: Stored) -> None:
+        self.read, self.dtype = stored.read, stored.dtype
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read() if index is ... else self.read()[index]
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+
+def load_empty(checkpoint: Checkpoint, dtype: Any, trust_remote_code: bool) -> Any:
+    """The dense model on the meta device. No weight is read."""
+    model_class, options = model_config.build(checkpoint, {"trust_remote_code": trust_remote_code})
+    config = options["config"]
+    dtype = (config.dtype or checkpoint.dtype) if dtype == "auto" else dtype
+    with any_error_in(checkpoint.config_file), ConstructionBudget(checkpoint.limits.tensors), torch.device("meta"):
+        return model_class._from_config(config, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+
+def _from_pretrained(model_class: Any, checkpoint: Checkpoint, packing: Any, strict: bool, options: Any) -> Any:
+    """The model and transformers' loading info. `packing` holds the LoadPlan's fields for quantizing."""
+    budget = ConstructionBudget(checkpoint.limits.tensors)
+    # transformers takes the dtype from these before `inspect`, and reads them after it.
+    slices = {name: _Slice(stored) for name, stored in checkpoint.tensors.items()}
+
+    def inspect(model: Any, conversions: list[Any]) -> list[Any]:
+        checkpoint.limits.check_buffers(model)
+        budget.built = True
+        with errors_in(checkpoint.file):
+            conversions = checkpoint.arrange(checkpoint.tensors, model, conversions)
+        refuse_undecoded(checkpoint.tensors, model, conversions)
+        slices.clear()
+        slices.update({name: _Slice(stored) for name, stored in checkpoint.tensors.items()})
+        if strict:
+            checkpoint.check_fits(model, conversions)
+        return conversions
+
+    try:
+        # transformers reads and converts on this thread, because it takes a LoadPlan for quantization on the fly.
+        with budget, packed_only() as refusals:
+            model, info = model_class.from_pretrained(
+                None,
+                state_dict=slices,
+                quantization_config=LoadPlan(inspect=inspect, tensors=checkpoint.tensors, **packing),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that the error can name the file
+                **options,
+            )
+    except Exception as error:
+        if refusals:
+            raise ValueError(
+                f"{checkpoint.file} has packed weights that cannot stay packed in a {model_class.__name__}, for which "
+                f"transformers casts, joins or rearranges them by {refusals[0]}. They need a dtype of float32, "
+                "bfloat16 or float16, and those that are joined need one format"
+            ) from error
+        if budget.built or isinstance(error, ImportError | OSError):
+            raise
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        source = f"these arguments and {checkpoint.config_file}"
+        raise ValueError(f"cannot build a {model_class.__name__} from {source}: {cause}") from error
+    if strict and info["mismatched_keys"]:
+        name, found, wanted = min(info["mismatched_keys"])
+        raise ValueError(f"{checkpoint.file}: {name} comes to shape {list(found)}, but the model needs {list(wanted)}")
+    if strict and info["missing_keys"]:
+        raise checkpoint.missing_weights_error(info["missing_keys"])
+    return model, info
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    config: ConfigOrRecipe | None = None,
+    *,
+    filter_fn: FilterFn | None = None,
+    **kwargs: Any,
+) -> Any:
+    """A transformers model of the class that its config.json names, with packed weights kept packed.
+
+    Args:
+        name_or_folder: a model on the Hub or on disk: dense, or packed by mxquant, compressed-tensors, ModelOpt, Quark
+            or MLX, or as gpt-oss is. Or the path of a GGUF file.
+        config: a config or a recipe, as for `quantize_`. Each weight is quantized as it is read, so the dense model is
+            never in memory.
+        filter_fn: as for `quantize_`. It sees the model before its weights are read.
+        **kwargs: as for `from_pretrained`. No remote code runs without `trust_remote_code=True`.
+
+    Returns:
+        The model in eval mode; with `output_loading_info=True`, the model and transformers' loading info.
+
+    Raises:
+        TypeError: `config` is not one of mxquant's, or a keyword such as `quantization_config` conflicts with it.
+        ValueError: a file is damaged, uses an unknown scheme, or disagrees with config.json. The message names it.
+        OSError: the model, its config.json or one of its shards cannot be found.
+    """
+    if not isinstance(config, ConfigOrRecipe | None):
+        raise TypeError(f"config must be an MXConfig, a Float8Config, an FqnToConfig or None, not {config!r:.80}")
+    if config is None and filter_fn is not None:
+        raise TypeError("filter_fn picks the weights that a config applies to; pass one, such as MXConfig()")
+    for key in "quantization_config", "state_dict", "gguf_file":
+        if key in kwargs:
+            raise TypeError(f"hf.load takes no {key}; pass an mxquant config second, or use from_pretrained")
+    location = Location(name_or_folder, **{key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs})
+    return load_through(Packer, location, config, filter_fn, **kwargs)
+
+
+def load_through(
+    packer: Any, location: Location, config: ConfigOrRecipe | None, filter_fn: FilterFn | None, /, **kwargs: Any
+) -> Any:
+    """`load`, with another class in `Packer`'s place."""
+    wanted = [] if config is None else [each.weight_format for each in Rules(config).used]
+    shard = take_over_sharding(kwargs)
+    checkpoint = open_checkpoint(location, kwargs.pop("variant", None))
+    trust_remote_code = bool(kwargs.get("trust_remote_code"))
+    wants_info, strict = kwargs.pop("output_loading_info", False), not kwargs.pop("ignore_mismatched_sizes", False)
+    model_class, kwargs = model_config.build(checkpoint, kwargs)
+    location.check_unchanged()  # Every file is open or read by now.
+
+    kept = {stored.format for stored in checkpoint.tensors.values() if stored.format}
+    if wanted and not all(any(same_encoding(format, other) for other in wanted) for format in kept):
+        specs = listing(sorted(format.spec for format in kept))
+        message = f"{location.name} has weights packed as {specs}; they stay so, and only dense ones are quantized"
+        warnings.warn(message, stacklevel=2)
+    packing = {"config": config, "filter_fn": filter_fn, "packer": packer}
+    model, info = _from_pretrained(model_class, checkpoint, packing, strict, kwargs)
+    model.name_or_path = model.config.name_or_path = location.name
+    source.remember(model, checkpoint, trust_remote_code)
+    if config is None and not has_packed_weights(model):
+        model.hf_quantizer.remove_quantization_config(model)
+    shard(model)
+    return (model, info) if wants_info else model

@@ -1,0 +1,12 @@
+"""From a checkpoint's name to a quantized model: choosing formats, writing calibration text, and calibrating.
+
+`quantize` is public as `hf.quantize`. The other names here are what the command line needs beside it.
+"""
+
+from mxquant.hf.formats import WRITERS
+from mxquant.hf.workflow.evaluation import evaluate
+from mxquant.hf.workflow.quantizing import CALIBRATION_TOKENS, DISTILLING_TOKENS, quantize
+from mxquant.hf.workflow.source import SourceModel
+from mxquant.hf.workflow.tokens import check_ids
+
+__all__ = ["CALIBRATION_TOKENS", "DISTILLING_TOKENS", "WRITERS", "SourceModel", "check_ids", "evaluate", "quantize"]

@@ -1,0 +1,99 @@
+"""Which format each weight of a model gets, from a config or a budget and the other options of `hf.quantize`."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from mxquant._torchao import FqnToConfig
+from mxquant.accuracy import budget
+from mxquant.config import MXConfig
+from mxquant.formats import ELEMENTS, check_choice
+from mxquant.hf.formats import FORMATS
+from mxquant.quantize import Target, plan
+from mxquant.quantize.recipes import ConfigOrRecipe, Rules, recipe_of
+
+_HEADER_BYTES = 600  # at most what a parameter adds to a file beyond its values: names, shapes and format
+
+
+class FormatOptions:
+    """The arguments of `hf.quantize` that choose formats, checked."""
+
+    def __init__(
+        self,
+        config: ConfigOrRecipe | None = None,
+        format: str | None = None,
+        bits: float | None = None,
+        max_bytes: int | None = None,
+        head: str | None = None,
+        skip: str | Iterable[str] = (),
+    ) -> None:
+        self.config = MXConfig() if config is None else config
+        Rules(self.config)  # This raises for anything but a config or a recipe.
+        check_choice("head", head, (None, "dense", *ELEMENTS))
+        self.format, self._bits, self._max_bytes, self._head = format, bits, max_bytes, head
+        self._row, self._skip = FORMATS[format or "mxquant"], [skip] if isinstance(skip, str) else list(skip)
+        self.has_budget = bits is not None or max_bytes is not None
+        self._budget_fields: Any = {name: getattr(self.config, name, None) for name in ("activation_dtype", "hadamard")}
+        if self.has_budget and (
+            not isinstance(self.config, MXConfig) or self.config != MXConfig(**self._budget_fields)
+        ):
+            raise ValueError(
+                "a budget chooses each layer's format, so config may set only activation_dtype and hadamard"
+            )
+
+    def recipe(self, model: Any) -> FqnToConfig:
+        """The recipe without a budget, or with one, the recipe of the smallest formats. The model may be empty."""
+        options_for, ties = self._options(model), model.all_tied_weights_keys
+        targets = plan(model, lambda *_: True, ties=ties).targets
+        firsts = {target.fqn: next(iter(options_for(target)), None) for target in targets}
+        return recipe_of({fqn: config for fqn, config in firsts.items() if config})
+
+    def recipe_within_budget(self, model: Any, batches: Iterable[Any]) -> FqnToConfig:
+        """An impossible budget is refused before `batches` is read."""
+        header = _HEADER_BYTES * len(list(model.parameters()))
+        return budget.choose(model, batches, self._bits, self._max_bytes, self._options(model), header)
+
+    def _options(self, model: Any) -> Callable[[Target], budget.Options]:
+        """A function that gives the configs from which a weight's is chosen, smallest first."""
+        heads, skipped, filter_fn = budget.head_and_embedding(model), self._skipped(model), self._row.filter_fn
+        configs = {t.fqn: t.config for t in plan(model, None, self.config, model.all_tied_weights_keys).targets}
+
+        def options_for(target: Target) -> budget.Options:
+            places = target, *target.tied
+            is_head = any(place.module in heads for place in places)
+            if any(place.fqn in skipped for place in places) or (is_head and self._head == "dense"):
+                return []
+            if is_head and self._head is not None:
+                return [MXConfig(elem_dtype=self._head)]
+            if is_head and self.has_budget:
+                return [*self._row.head_configs, None]
+            if target.fqn not in configs or (filter_fn and not filter_fn(target.module, target.fqn.rpartition(".")[0])):
+                return []
+            if self.has_budget:
+                return [*(replace(config, **self._budget_fields) for config in self._row.layer_configs), None]
+            return [configs[target.fqn]]
+
+        return options_for
+
+    def _skipped(self, model: Any) -> set[str]:
+        names, skipped = [name for name, _ in model.named_parameters(remove_duplicate=False)], set()
+        for pattern in self._skip:
+            if not (found := [name for name in names if _matches(pattern, name)]):
+                example = names[len(names) // 2].removesuffix(".weight")
+                raise ValueError(
+                    f"skip={pattern!r} matches no layer. Give one or more whole parts of a name such as {example}, "
+                    "with * for any text; or 're:' and a regular expression for a whole name"
+                )
+            skipped.update(found)
+        return skipped
+
+
+def _matches(pattern: str, fqn: str) -> bool:
+    if not pattern.startswith("re:"):
+        return fnmatch.fnmatchcase(f".{fqn}.", f"*.{pattern.strip('.')}.*")
+    try:
+        return any(re.fullmatch(pattern[3:], name) for name in (fqn, fqn.rpartition(".")[0]))
+    except re.error as error:
+        raise ValueError(f"skip={pattern!r} is not a valid regular expression: {error}") from None

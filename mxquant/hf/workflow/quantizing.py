@@ -1,0 +1,199 @@
+"""`hf.quantize`: plain rounding, or choosing formats, calibrating and distilling."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from mxquant._pickling import picklable
+from mxquant.accuracy.distill import DistillSummary, distill_
+from mxquant.accuracy.gptq import gptq_
+from mxquant.hf import formats
+from mxquant.hf.folder.location import HUB_OPTIONS
+from mxquant.hf.folder.source import remember
+from mxquant.hf.models.saving import check_destination
+from mxquant.hf.workflow import tokens
+from mxquant.hf.workflow.format_options import FormatOptions
+from mxquant.hf.workflow.source import SourceModel
+from mxquant.hf.workflow.text import Text, read_text
+from mxquant.quantize import Summary, quantize_
+from mxquant.quantize.recipes import ConfigOrRecipe
+from mxquant.tensor import MXTensor
+
+CALIBRATION_TOKENS, DISTILLING_TOKENS = 32 * tokens.WINDOW, 64 * tokens.WINDOW
+
+
+@picklable
+@dataclass(frozen=True, repr=False)
+class QuantizationSummary:
+    """What `hf.quantize` did."""
+
+    weights: Summary  # as from `quantize_` or `gptq_`
+    distillation: DistillSummary | None
+    chosen_formats: dict[str, int]  # how many weights a budget gave each format; empty without a budget
+
+    def choices(self) -> str:
+        """The line that says which formats a budget chose."""
+        return "Chose " + ", ".join(f"{name} for {count}" for name, count in self.chosen_formats.items())
+
+    def __repr__(self) -> str:
+        lines = [repr(summary) for summary in (self.weights, self.distillation) if summary is not None]
+        return "\n".join([*lines, self.choices()] if self.chosen_formats else lines)
+
+
+class Calibration(NamedTuple):
+    """How the rounding is chosen."""
+
+    gptq: bool
+    distill: bool
+    tokens: int
+
+    @classmethod
+    def checked(cls, gptq: bool, distill: bool, tokens: int | None) -> "Calibration":
+        if tokens is not None and not (gptq or distill):
+            raise ValueError(f"calibration_tokens={tokens} has no effect without gptq=True; add that, or leave it out")
+        if tokens is not None and (type(tokens) is not int or tokens < 1):
+            raise ValueError(f"calibration_tokens={tokens!r} is not a positive whole number")
+        return cls(gptq, distill, tokens or (DISTILLING_TOKENS if distill else CALIBRATION_TOKENS))
+
+    def needs_text(self, options: FormatOptions) -> bool:
+        return self.gptq or self.distill or options.has_budget
+
+
+def quantize(
+    name_or_folder: str | os.PathLike[str],
+    config: ConfigOrRecipe | None = None,
+    *,
+    format: str | None = None,
+    bits: float | None = None,
+    max_bytes: int | None = None,
+    head: str | None = None,
+    skip: str | Iterable[str] = (),
+    gptq: bool = False,
+    distill: bool = False,
+    text: str | os.PathLike[str] | None = None,
+    calibration_tokens: int | None = None,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device | None = None,
+    trust_remote_code: bool = False,
+    destination: str | os.PathLike[str] | None = None,
+    overwrite: bool | None = None,
+    **hub_options: Any,
+) -> Any:
+    """Load and quantize a transformers model, as `mxquant quantize` does before it saves.
+
+    A budget, `gptq` and `distill` need a causal language model, and no data set: it writes its own calibration text.
+
+    Args:
+        name_or_folder: as for `hf.load`.
+        config: a config or a recipe, as for `quantize_`; by default `MXConfig()`. With a budget, only its
+            `activation_dtype` and `hadamard` may be set.
+        format: the format that `hf.save` will be given. A budget then chooses only what that format holds, and a
+            model that it cannot hold is refused before the long work.
+        bits: a budget. Formats are mixed for the least error at this many bits a weight, head and embedding included.
+        max_bytes: the same, for weights of this size in all.
+        head: the element type of the output head and the embedding, or "dense". By default the config or the budget
+            decides.
+        skip: patterns for layers that stay dense: whole parts of a name, such as "down_proj" or "layers.0.*_proj", or
+            "re:" and a regular expression.
+        gptq: choose each weight's rounding from data, as `gptq_` does.
+        distill: also tune against the dense model, as `distill_` does.
+        text: the path of a text file to calibrate on, in place of text that the model writes.
+        calibration_tokens: for `gptq` and `distill`; by default 16,384, or 32,768 with `distill`.
+        dtype: of the weights that stay dense, and of activations; by default the checkpoint's.
+        device: where the model is calibrated and returned; by default the CPU.
+        trust_remote_code: run the model's own Python code.
+        destination: where `hf.save` will write the result. It is only checked, before the long work. Its suffix can
+            stand for `format`.
+        overwrite: what `hf.save` will be given, for that check.
+        **hub_options: such as `revision`, `token` and `cache_dir`, as for `from_pretrained`.
+
+    Returns:
+        The packed model in eval mode. Print its `quantization_summary` to see what was done.
+
+    Raises:
+        TypeError: an argument is unknown or has the wrong type.
+        ValueError: the options contradict each other, the budget cannot be met, or `format` cannot hold the result.
+        OSError: the model or the text cannot be read, or `destination` cannot be written.
+    """
+    if unknown := sorted(hub_options.keys() - HUB_OPTIONS):
+        raise TypeError(f"hf.quantize got an unexpected keyword argument {unknown[0]!r}")
+    path = None if destination is None else Path(destination).expanduser()
+    options = FormatOptions(config, formats.for_destination(format, path), bits, max_bytes, head, skip)
+    calibration = Calibration.checked(gptq, distill, calibration_tokens)
+    if text is not None and not calibration.needs_text(options):
+        raise ValueError(f"text={os.fspath(text)!r} has no effect without gptq=True; add that, or leave it out")
+    source = SourceModel(name_or_folder, dtype, device, trust_remote_code, **hub_options)
+    if path is not None:
+        check_destination(path, options.format, source.location, overwrite)
+    model = run(source, options, calibration, None if text is None else read_text(text, calibration.tokens))
+    # A packed folder can still be converted to a file.
+    if path is not None and not model.quantization_summary.weights.quantized and not formats.is_file(options.format):
+        raise ValueError(f"{source.name} has no dense weights to quantize")
+    return model
+
+
+def run(source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None) -> Any:
+    """`quantize`, from checked arguments."""
+    _check_format(source, options)
+    recipe_for = options.recipe
+
+    def rounded() -> Any:
+        """The plainly rounded model. Before long work, a trial export finds what the meta model could not show."""
+        model = source.rounded(recipe_for, options.config)
+        if _can_refuse(options) and calibration.needs_text(options):
+            formats.export(model, options.format, source.tokenizer if formats.is_file(options.format) else None)
+        return model
+
+    if options.has_budget:
+
+        def batches() -> Iterator[Any]:
+            if _can_refuse(options):
+                rounded()
+            yield from source.batches(text, tokens.CHOOSING_TOKENS, length=tokens.CHOOSING_LENGTH)
+
+        recipe = options.recipe_within_budget(source.dense, batches())
+        recipe_for = lambda _: recipe  # type: ignore[assignment]  # noqa: E731
+    distillation = None
+    if calibration.gptq and not calibration.distill:
+        if _can_refuse(options):
+            rounded()
+        calibration_batches = source.batches(text, calibration.tokens)
+        # The copy shares the dense weights, and gptq_ replaces them in the copy alone.
+        model = copy.deepcopy(source.dense, {id(weight): weight for weight in source.dense.parameters()})
+        remember(model, source.checkpoint, source.trust_remote_code)
+        weights: Summary = gptq_(model, recipe_for(model), calibration_batches)
+    else:
+        model = rounded().to(source.device)
+        weights = model.hf_quantizer.summary
+    if calibration.distill:  # It rounds every weight as gptq_ does, so running that first would add nothing.
+        distillation = distill_(model, source.dense, source.batches(text, calibration.tokens, length=tokens.WINDOW))
+    model.quantization_summary = QuantizationSummary(weights, distillation, _count(model) if options.has_budget else {})
+    return model
+
+
+def _can_refuse(options: FormatOptions) -> bool:
+    return options.format not in (None, "mxquant")
+
+
+def _check_format(source: SourceModel, options: FormatOptions) -> None:
+    """Raise if the format cannot hold the result, as far as a model on the meta device shows."""
+    if _can_refuse(options) and not formats.is_file(options.format) and not source.checkpoint.is_packed:
+        empty = source.empty()
+        if options.format and quantize_(empty, options.recipe(empty)).quantized:
+            formats.check(empty, options.format)
+
+
+def _count(model: Any) -> dict[str, int]:
+    """How many weights have each format, the most common one first."""
+
+    def name(weight: MXTensor) -> str:
+        kind = ("NV" if weight.format.scale_type == "e4m3" else "MX") + weight.elem_dtype.partition("_")[0].upper()
+        return f"{kind} in blocks of {weight.block_size}"
+
+    return dict(Counter(name(weight) for weight in model.parameters() if isinstance(weight, MXTensor)).most_common())
