@@ -10,13 +10,13 @@ import torch
 from peft.tuners import lora
 from peft.tuners.lora.torchao import TorchaoLoraLinear
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
-from peft.utils import ModulesToSaveWrapper
+from peft.utils import ModulesToSaveWrapper, save_and_load
 from peft.utils.quantization_utils import TorchaoBackend
+from peft.utils.save_and_load import has_valid_embedding_base_layer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from mxquant._pickling import picklable
-from mxquant._torch_private import called_from
 from mxquant.hf.adapters import rounding
 from mxquant.hf.adapters.cost import MergeCost
 from mxquant.quantize import dequantize_
@@ -113,14 +113,6 @@ class _PackedMerge:
         base.weight = rounding.under_scale_of(old, now) if base.siblings else old
         return None
 
-    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
-        state = super().state_dict(*args, prefix=prefix, **kwargs)  # type: ignore[misc]
-        # PEFT would store a head's or an embedding's base weight with the adapter, and safetensors cannot hold it.
-        key = f"{prefix}base_layer.weight"
-        if isinstance(state.get(key), MXTensor) and called_from("peft.utils.save_and_load:get_peft_model_state_dict"):
-            del state[key]
-        return state
-
 
 @picklable
 class PackedLinear(_PackedMerge, lora.Linear):
@@ -162,6 +154,13 @@ class PackedBackend(TorchaoBackend):
         # PEFT started from values that were rounded to the model's dtype.
         self.base.round_to(weight_data.float() - weight.dequantize() + weight.dequantize(torch.float32))
         self.base.cost.layer_done()
+
+
+# PEFT stores the base weight of an adapted head or embedding with the adapter, in case it was resized. A packed weight
+# was not, since resizing makes it dense, and safetensors cannot hold it.
+save_and_load.has_valid_embedding_base_layer = lambda layer: (
+    has_valid_embedding_base_layer(layer) and not _adapts_packed(layer)
+)
 
 
 def on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
