@@ -32,13 +32,12 @@ def _find(path: str, fallback: Any = None) -> Any:
         return fallback or missing
 
 
-def _assume_so(*args: Any) -> bool:
+def _always_true(*args: Any) -> bool:
     return True
 
 
 extension_file = _find("_C").__file__
 make_wrapper_subclass = _find("Tensor._make_wrapper_subclass")
-disabled_torch_function = _find("_C._disabled_torch_function_impl")
 no_torch_function = _find("_C.DisableTorchFunction")
 no_subclass_functions = _find("_C.DisableTorchFunctionSubclass")
 no_autocast = _find("_C._DisableAutocast")
@@ -47,7 +46,7 @@ tree_map_only = _find("utils._pytree.tree_map_only")
 grouped_mm = _find("_grouped_mm")
 wait_tensor = _find("ops._c10d_functional.wait_tensor")
 unsafe_view = _find("ops.aten._unsafe_view.default", Tensor.view)
-any_autocast_enabled = _find("_C._is_any_autocast_enabled", _assume_so)
+any_autocast_enabled = _find("_C._is_any_autocast_enabled", _always_true)
 # The call that Triton's and Inductor's launches make; the public one builds a Stream object each time.
 raw_cuda_stream = _find("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 mkldnn_supports = {
@@ -55,18 +54,13 @@ mkldnn_supports = {
     torch.float16: _find("ops.mkldnn._is_mkldnn_fp16_supported", bool),
 }
 
-_in_dispatch_mode = _find("utils._python_dispatch.is_in_torch_dispatch_mode", _assume_so)
-_in_function_mode = _find("_C._is_torch_function_mode_enabled", _assume_so)
+_in_dispatch_mode = _find("utils._python_dispatch.is_in_torch_dispatch_mode", _always_true)
+_in_function_mode = _find("_C._is_torch_function_mode_enabled", _always_true)
 _is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
-_profiling = _find("autograd._profiler_enabled", _assume_so)
-_in_functorch = _find("_C._are_functorch_transforms_active", _assume_so)
-_is_subclass_like = _find("_C._dispatch_isTensorSubclassLike", _assume_so)
-_is_zero_tensor = _find("Tensor._is_zerotensor", _assume_so)
-
-
-def is_traced() -> bool:
-    """Whether a compiler, tracer, profiler or dispatch mode would notice that an op had been bypassed."""
-    return torch.compiler.is_compiling() or _in_dispatch_mode() or _profiling() or torch.jit.is_tracing()
+_profiling = _find("autograd._profiler_enabled", _always_true)
+_in_functorch = _find("_C._are_functorch_transforms_active", _always_true)
+_is_subclass_like = _find("_C._dispatch_isTensorSubclassLike", _always_true)
+_is_zero_tensor = _find("Tensor._is_zerotensor", _always_true)
 
 
 def is_transformed() -> bool:
@@ -74,15 +68,9 @@ def is_transformed() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0 or _in_functorch()
 
 
-def is_watched() -> bool:
-    """`is_traced() or is_transformed()` outside torch.compile, in fewer Python calls: every layer call asks."""
-    return (
-        _in_dispatch_mode()
-        or _profiling()
-        or _is_tracing()
-        or _in_functorch()
-        or getattr(forward_ad, "_current_level", 0) >= 0
-    )
+def can_bypass_dispatcher() -> bool:
+    """Whether an eager call may launch a kernel itself: no mode, profiler, tracer or transform needs the op."""
+    return not (_in_dispatch_mode() or _profiling() or _is_tracing() or is_transformed())
 
 
 def is_plain(x: Tensor) -> bool:
@@ -237,11 +225,11 @@ _function_modes = _find("overrides._get_current_function_mode_stack", lambda: [N
 _DeviceContext = _find("utils._device.DeviceContext")  # the mode behind torch.set_default_device
 
 
-def is_intercepted() -> bool:
-    """Whether a mode, a transform, a tracer or a hook on all modules expects to see each op or module call."""
+def can_bypass_modules() -> bool:
+    """Whether one kernel may stand in for many modules: no mode, transform, tracer or global hook needs their calls."""
     global_hooks = any(getattr(nn.modules.module, f"_global{name}", True) for name in FORWARD_HOOKS)
     function_mode = _in_function_mode() and any(type(mode) is not _DeviceContext for mode in _function_modes())
-    return global_hooks or _in_dispatch_mode() or function_mode or is_transformed() or _is_tracing()
+    return not (global_hooks or _in_dispatch_mode() or function_mode or is_transformed() or _is_tracing())
 
 
 def hooks_registered() -> int:

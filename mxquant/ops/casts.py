@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mxquant import backends, reference
-from mxquant._torch_private import is_plain, is_traced
+from mxquant._torch_private import can_bypass_dispatcher, is_plain
 from mxquant.backends.native import dense_record
 from mxquant.formats import DENSE_DTYPES, Format, Packed, check_choice, check_dense, parse_format
 from mxquant.ops.registry import PACKED, check_operand, define
@@ -41,8 +41,8 @@ def dequantize(packed: Packed, dtype: torch.dtype, axis: int = -1) -> Tensor:
 
 def dequantize_into(out: Tensor, packed: Packed) -> Tensor:
     """Write the values into `out`, which has their shape. A temporary is made only if no kernel can write to `out`."""
-    direct = not is_traced() and is_plain(out) and is_plain(packed.qdata) and out.device == packed.qdata.device
-    if not direct or dense_record(out) is None:
+    direct = not torch.compiler.is_compiling() and can_bypass_dispatcher() and is_plain(out) and is_plain(packed.qdata)
+    if not direct or out.device != packed.qdata.device or dense_record(out) is None:
         return out.copy_(dequantize(packed, out.dtype))
     packed.check()
     backends.select(out).dequantize(packed, out)

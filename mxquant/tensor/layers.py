@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mxquant import ops
-from mxquant._torch_private import is_transformed, is_watched, version_of
+from mxquant._torch_private import can_bypass_dispatcher, is_transformed, version_of
 from mxquant.tensor.dispatch import overrides
 from mxquant.tensor.mxtensor import MXTensor
 from mxquant.tensor.products import is_fusable_bias
@@ -23,7 +23,7 @@ def call_layer(x: Any, weight: Any, bias: Any, summed: int) -> Tensor | None:
         if weight.requires_grad:
             return None
         recorded = x.requires_grad or (bias is not None and bias.requires_grad)
-    if not is_watched():
+    if can_bypass_dispatcher():
         layer = weight._layer
         if layer is None or not layer.describes(weight.qdata, weight._scale, weight.tensor_scale):
             layer = weight._layer = ops.Layer(weight.packed, weight.activations)
@@ -67,7 +67,7 @@ _record = super(torch.autograd.Function, _LayerGradient).apply
 @overrides(F.embedding)
 def _embedding(func: Any, ids: Any, weight: Any, *args: Any, **options: Any) -> Tensor:
     plain = type(ids) is Tensor and type(weight) is MXTensor and not args and options.get("max_norm") is None
-    if not plain or weight.axis != 1 or weight.dim() != 2 or weight.requires_grad or is_watched():
+    if not plain or weight.axis != 1 or weight.dim() != 2 or weight.requires_grad or not can_bypass_dispatcher():
         return func(ids, weight, *args, **options)
     rows = weight.packed.map_rows(lambda part: torch.embedding(part, ids))
     return ops.dequantize_into(rows.qdata.new_empty(rows.shape, dtype=weight.dtype), rows)

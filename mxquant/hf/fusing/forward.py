@@ -161,7 +161,7 @@ def _kernels() -> backends.Kernels:
         raise Unfusable(f"the {kernels.name} backend has no decoder kernels")
     if torch.is_autocast_enabled("cpu"):
         raise Unfusable("autocast is on")
-    if _torch_private.is_intercepted():
+    if not _torch_private.can_bypass_modules():
         raise Unfusable("a mode, transform, tracer or global hook is watching each op")
     return kernels
 
