@@ -83,8 +83,8 @@ def _convert(config: MXTrainingConfig, model: nn.Module, filter_fn: FilterFn | N
     for place in places:
         if place.fqn not in missed:
             layers.switch(place.module, place.name, config)
-        elif config.forward is None:  # An earlier call may have set `forward`.
-            layers.release_experts(place.module)
+        elif config.forward is None and isinstance(place.module, layers.Experts):  # An earlier call set `forward`.
+            place.module.switch_back()
     places = [place for place in places if place.fqn not in missed]
     if config.forward is not None:
         layers.link_siblings(chosen.targets, config.forward)

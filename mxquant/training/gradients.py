@@ -1,8 +1,8 @@
-"""A linear layer's autograd function, whose two backward products run on MX operands."""
+"""The autograd functions of training: a linear layer with MX backward products, and a weight's rounding."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,13 @@ from torch.autograd.function import once_differentiable
 from mxquant import ops
 from mxquant._torch_private import unsafe_view
 from mxquant.config import MXConfig
-from mxquant.formats import Format, Packed
+from mxquant.formats import Packed
 from mxquant.ops.seeds import for_this_rank
+from mxquant.tensor import MXTensor, fake_quantize
 from mxquant.tensor.calls import autocast_dense
+
+if TYPE_CHECKING:
+    from mxquant.training import MXTrainingConfig
 
 
 def _forward_weight(
@@ -29,20 +33,11 @@ def _forward_weight(
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        seed: Tensor | None,
-        axis: int,
-        spec: str,
-        stochastic: bool,
-        config: MXConfig | None,
-        *siblings: Tensor,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, seed: Tensor | None, options: Any, *siblings: Tensor
     ) -> Tensor:
         # Backward casts the weight again. Keeping the packed one would hold a whole copy on every FSDP rank.
         ctx.save_for_backward(x if weight.requires_grad else None, weight, seed, *siblings)
-        ctx.options = axis, spec, stochastic, config
+        axis, config, _, _ = ctx.options = options
         if config is None:
             return F.linear(x, autocast_dense(weight).movedim(axis, 1), bias)
         return ops.linear(x, _forward_weight(weight, axis, config, seed, siblings), bias, config.activation_format)
@@ -51,9 +46,9 @@ class _Linear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, seed, *siblings = ctx.saved_tensors
-        axis, spec, stochastic, config = ctx.options
+        axis, config, spec, stochastic = ctx.options
         of_input, of_weight, of_bias = ctx.needs_input_grad[:3]
-        if config is not None:  # Straight through: differentiate at the rounded operands.
+        if config is not None:  # The gradient passes straight through, so it is taken at the rounded operands.
             if of_input:
                 weight = ops.dequantize(_forward_weight(weight, axis, config, seed, siblings), weight.dtype, axis)
             if of_weight and (activations := config.activation_format) is not None:
@@ -61,31 +56,41 @@ class _Linear(torch.autograd.Function):
         grad_x, grad_weight = torch.ops.mxquant.linear_gradients.default(
             grad, x if of_weight else None, weight, axis, of_input, spec, stochastic
         )
-        grad_bias = grad.sum(0) if of_bias else None
-        return (
-            grad_x if of_input else None,
-            grad_weight if of_weight else None,
-            grad_bias,
-            *[None] * (5 + len(siblings)),
-        )
+        gradients = grad_x if of_input else None, grad_weight if of_weight else None, grad.sum(0) if of_bias else None
+        return *gradients, *[None] * (2 + len(siblings))
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    axis: int,
-    format: Format,
-    stochastic: bool,
-    config: MXConfig | None,
-    siblings: Sequence[Tensor],
+    x: Tensor, weight: Tensor, bias: Tensor | None, axis: int, config: "MXTrainingConfig", siblings: Sequence[Tensor]
 ) -> Tensor:
-    """x times `weight`, summed over its `axis`. Backward casts to `format`; forward quantizes by `config`, if any."""
-    seed = None
-    if config is not None and (config.stochastic_casting or config.scale_rounding == "stochastic"):
+    """x times `weight`, summed over its `axis`, with the forward and backward products that `config` describes."""
+    forward, seed = config.forward, None
+    if forward is not None and (forward.stochastic_casting or forward.scale_rounding == "stochastic"):
         seed = for_this_rank(ops.draw_seed(weight.device))
     *leading, width = x.shape
     rows = autocast_dense(x).reshape(math.prod(leading), width)
-    out = _Linear.apply(rows, weight, autocast_dense(bias), seed, axis, format.spec, stochastic, config, *siblings)
+    options = axis, forward, config._format.spec, config.stochastic_casting
+    out = _Linear.apply(rows, weight, autocast_dense(bias), seed, options, *siblings)
     # matmul also returns an unsafe view. FSDP loses its backward hook on an ordinary view that is changed in place.
     return unsafe_view(out, [*leading, out.shape[1]])
+
+
+def rounded(weight: Tensor, config: MXConfig, axis: int) -> Tensor:
+    """`weight` as `quantize_` would store it, with a straight-through gradient.
+
+    A dense result trains on torch's own grouped products. Only a packed one rounds its inputs, and only a packed one
+    adds up in the same order as the final model, so evaluation gets that too.
+    """
+    if torch.is_grad_enabled() and config.activation_dtype is None:
+        return fake_quantize(weight, config, axis=axis)
+    return _Pack.apply(weight, config, axis) if torch.is_grad_enabled() else MXTensor.from_hp(weight, config, axis=axis)
+
+
+class _Pack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, config: MXConfig, axis: int) -> Tensor:
+        return MXTensor.from_hp(weight, config, axis=axis)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, None, None

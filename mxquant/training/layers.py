@@ -14,7 +14,7 @@ from mxquant.config import MXConfig
 from mxquant.quantize import Target
 from mxquant.quantize.casting import cast_groups
 from mxquant.tensor import MXTensor
-from mxquant.training import experts, gradients
+from mxquant.training import gradients
 
 if TYPE_CHECKING:
     from mxquant.training import MXTrainingConfig
@@ -26,8 +26,15 @@ class _Switched(nn.Module):
     mx_config: "MXTrainingConfig"
     _dense_class: Any
 
-    def _switch_back(self) -> None:
-        if type(self) is _layer_class(self._dense_class):  # or else a parametrization has added a class of its own
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        # Packing the last of its weights, by whatever function, turns the layer back into its own class.
+        weights = getattr(self, "mx_axes", ["weight"])
+        if isinstance(param, MXTensor) and all(isinstance(getattr(self, each), MXTensor) for each in weights):
+            self.switch_back()
+
+    def switch_back(self) -> None:
+        if type(self) is _layer_class(self._dense_class):  # A parametrization may have added a class of its own.
             for name in "mx_config", "mx_axes", "mx_siblings":
                 vars(self).pop(name, None)
             self.__class__ = self._dense_class
@@ -56,36 +63,23 @@ class _Layer(_Switched):
         # FSDP has not gathered a sibling that is in another unit.
         weights = [w.full_tensor() if hasattr(w, "full_tensor") else w for w in weights if not isinstance(w, MXTensor)]
         siblings = [weight.to(self.weight.device, self.weight.dtype) for weight in weights]
-        return gradients.linear(
-            input, self.weight, self.bias, axis, config._format, config.stochastic_casting, config.forward, siblings
-        )
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        # Installing a packed weight, by whatever function, turns the layer back into its own class.
-        if name == "weight" and isinstance(param, MXTensor):
-            self._switch_back()
+        return gradients.linear(input, self.weight, self.bias, axis, config, siblings)
 
 
-class _Experts(_Switched):
+class Experts(_Switched):
     """A module of stacked experts. Its own `forward` runs, on rounded weights."""
 
     mx_axes: dict[str, int]  # the blocked dimension of each weight that is rounded
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # A twin shares everything but those weights, so that the module is never changed, even for a moment.
-        twin, config = object.__new__(self._dense_class), self.mx_config.forward
+        # `forward` runs on a shallow copy that holds the rounded weights, so other threads never see them.
+        copy, config = object.__new__(self._dense_class), self.mx_config.forward
         assert config is not None
-        twin.__dict__.update(self.__dict__)
+        copy.__dict__.update(self.__dict__)
         for name, axis in self.mx_axes.items():
             weight = getattr(self, name)
-            twin.__dict__[name] = weight if isinstance(weight, MXTensor) else experts.rounded(weight, config, axis)
-        return self._dense_class.forward(twin, *args, **kwargs)
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        if isinstance(param, MXTensor) and all(isinstance(getattr(self, each), MXTensor) for each in self.mx_axes):
-            self._switch_back()
+            copy.__dict__[name] = weight if isinstance(weight, MXTensor) else gradients.rounded(weight, config, axis)
+        return self._dense_class.forward(copy, *args, **kwargs)
 
 
 def _linear_class(cls: type) -> Any:
@@ -99,7 +93,7 @@ def expert_axes(module: nn.Module) -> dict[str, int]:
 
 @functools.cache
 def _layer_class(dense_class: type) -> type[_Switched]:
-    mixin = _Layer if _linear_class(dense_class) else _Experts
+    mixin = _Layer if _linear_class(dense_class) else Experts
     return type(f"MXTraining{dense_class.__name__}", (mixin, dense_class), {"_dense_class": dense_class})
 
 
@@ -128,15 +122,8 @@ def switch(module: Any, name: str, config: "MXTrainingConfig") -> None:
         module.__class__ = _layer_class(module.__class__)
     module.mx_config = config
     vars(module).pop("mx_siblings", None)
-    if isinstance(module, _Experts):
+    if isinstance(module, Experts):
         module.mx_axes = {**getattr(module, "mx_axes", {}), name: expert_axes(module)[name]}
-
-
-def release_experts(module: nn.Module) -> None:
-    """If this is a switched module of experts, stop rounding its weights."""
-    if isinstance(module, _Experts):
-        module.mx_axes = {}
-        module._switch_back()
 
 
 def link_siblings(targets: list[Target], forward: MXConfig) -> None:

@@ -10,7 +10,7 @@ from mxquant._pickling import picklable
 
 @picklable
 class MergeCost:
-    """Sums over the layers of one model. PEFT merges them one by one, and announces neither the first nor the last."""
+    """Totals for one model. PEFT merges layers one by one, and has no hook for the end, so the layers are counted."""
 
     def __init__(self) -> None:
         self.layers = 0

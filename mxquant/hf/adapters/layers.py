@@ -1,7 +1,6 @@
 """PEFT's own LoRA layers, with a merge that works on a packed weight, and the hook that puts them in a model."""
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +22,7 @@ from mxquant.quantize import dequantize_
 from mxquant.quantize.siblings import sibling_groups
 from mxquant.tensor import MXTensor
 
-_costs: weakref.WeakKeyDictionary[nn.Module, MergeCost] = weakref.WeakKeyDictionary()  # that of each layer's model
+_costs: weakref.WeakKeyDictionary[nn.Module, MergeCost] = weakref.WeakKeyDictionary()  # one for each model
 
 
 @picklable
@@ -56,20 +55,20 @@ class AdaptedWeight:
         finally:
             self.weight = packed
 
-    def round_to(self, wanted: Tensor) -> None:
-        """Give the layer a new packed weight near `wanted`. A layer that was tied to the old one keeps that."""
-        old, wanted = self.weight, wanted.detach().float()
+    def round_to(self, target: Tensor) -> None:
+        """Give the layer a new packed weight near `target`. A layer that was tied to it keeps the old weight."""
+        old, target = self.weight, target.detach().float()
         values = old.dequantize(torch.float32)
-        if torch.equal(wanted, values):
+        if torch.equal(target, values):
             return
-        if not wanted.isfinite().all():
+        if not target.isfinite().all():
             raise ValueError("the merged weight has NaN or Inf, so the adapter is broken; this layer is unchanged")
-        new = rounding.updated(old, wanted)
+        new = rounding.updated(old, target)
         for sibling in self.siblings:
             if rounding.shares_tensor_scale(sibling.weight, old):
-                sibling.weight = _frozen(rounding.under_scale_of(sibling.weight, new))
+                sibling.weight = _frozen(rounding.with_tensor_scale_of(sibling.weight, new))
         self.weight = new
-        self.cost.add(values, wanted - values, new.dequantize(torch.float32).sub_(values))
+        self.cost.add(values, target - values, new.dequantize(torch.float32).sub_(values))
 
 
 def _frozen(value: Tensor) -> Any:
@@ -81,7 +80,8 @@ class _PackedMerge:
 
     merged_adapters: list[str]
     packed_base: AdaptedWeight
-    # While adapters are merged, a list of the weight from before. Subtracting them would add a second rounding error.
+    # The weight from before the merge, since subtracting the adapters would add a second rounding error. The list keeps
+    # nn.Module from registering it as a parameter.
     unmerged: list[MXTensor]
 
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
@@ -90,9 +90,9 @@ class _PackedMerge:
         if not isinstance(old, MXTensor):  # It was dequantized, or DoRA is replaying earlier merges on the copy.
             return super().merge(safe_merge, adapter_names)  # type: ignore[misc]
         try:
-            with torch.no_grad(), base.dense() as wanted:
+            with torch.no_grad(), base.dense() as target:
                 super().merge(safe_merge, adapter_names)  # type: ignore[misc]
-            base.round_to(wanted)
+            base.round_to(target)
         except BaseException:
             self.merged_adapters[:] = merged
             raise
@@ -104,13 +104,13 @@ class _PackedMerge:
         base = self.packed_base
         if not isinstance(base.weight, MXTensor) or not self.merged_adapters:
             return super().unmerge()  # type: ignore[misc]
-        with torch.no_grad(), base.dense() as wanted:
+        with torch.no_grad(), base.dense() as target:
             super().unmerge()  # type: ignore[misc]
         saved, self.unmerged, now = self.unmerged, [], base.weight
         if not saved or saved[0].format != now.format:  # The weight was quantized after the merge.
-            return base.round_to(wanted)
+            return base.round_to(target)
         old = saved[0].to(now.device, now.dtype)
-        base.weight = rounding.under_scale_of(old, now) if base.siblings else old
+        base.weight = rounding.with_tensor_scale_of(old, now) if base.siblings else old
         return None
 
 
@@ -167,8 +167,6 @@ def on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | Non
     """Called when PEFT takes a model with packed weights, and when it replaces a packed layer by its own."""
     if isinstance(parent, BaseTuner):
         _share_cost(child)
-        # PEFT says that a merge will fail unless transformers loaded the model, which is not true of our layers.
-        warnings.filterwarnings("ignore", "TorchaoLoraLinear was instantiated without", module="peft")
     elif isinstance(child, ModulesToSaveWrapper):
         dequantize_(child.modules_to_save)  # These copies are trained in full.
     elif type(child) in _SUBSTITUTES and _adapts_packed(child):
@@ -207,7 +205,7 @@ def _siblings(parent: nn.Module, name: str) -> list[nn.Module]:
 
 
 def _substitute(layer: Any, siblings: list[nn.Module]) -> nn.Module:
-    """Our subclass of the layer, over the same attributes, since PEFT goes on using the object that it made."""
+    """An instance of our subclass. It shares the layer's `__dict__`, since PEFT goes on using the original object."""
     module = layer.get_base_layer()
     if isinstance(module, nn.Embedding) and not isinstance(layer, lora.Embedding):
         raise TypeError(
