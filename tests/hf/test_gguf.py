@@ -64,9 +64,9 @@ def edited(parts, tmp_path):
 
 
 def test_every_family_of_fuse_has_a_row_and_a_test(hf, gguf):
-    from mxquant.hf.formats.gguf.architectures import ARCHITECTURES
+    from mxquant.hf.formats.gguf.architectures import SUPPORTED
 
-    assert {row.family.prefix for row in ARCHITECTURES.values()} == set(FAMILIES)
+    assert {row.prefix for row in SUPPORTED.values()} == set(FAMILIES)
     assert {row.prefix for row in hf.families.FAMILIES.values() if row.fusable} == set(FAMILIES)
 
 
@@ -94,7 +94,8 @@ def test_the_gguf_package_reads_our_values(gguf, save):
 def test_q8_0_at_the_ends_of_float16(gguf, parts):
     rows = [[2.0**21, -(2.0**20)], [2.0**-18, 2.0**-24], [2.0**-20, 0.75 * 2.0**-24], [1e-21, 0], [0, 0]]
     x = MXTensor.from_hp(torch.nn.functional.pad(torch.tensor(rows), (0, 30)), "int8")
-    values = gguf.dequantize(parts.blocks.encode(x.packed), parts.blocks.checked_type(x.packed))
+    kind = parts.blocks.checked_type(x.packed)
+    values = gguf.dequantize(parts.blocks.encode(x.packed, kind), kind)
     assert values[:, :2].tolist() == [*rows[:2], [2.0**-20, 2.0**-24], [0, 0], [0, 0]]
     for value in 2.0**22, 2.0**-20:
         with pytest.raises(ValueError, match="Q8_0's scales are float16"):
@@ -260,13 +261,13 @@ def quantized(model):
         (lambda: quantized(tiny("gpt2")), "not for GPT2LMHeadModel"),
         (lambda: build().model, "not for LlamaModel"),
         (lambda: build(config=None), "no packed weights"),
-        (lambda: build(config=MXConfig(elem_dtype="fp8_e4m3")), "q_proj.weight: it has no type for fp8_e4m3"),
+        (lambda: build(config=MXConfig(elem_dtype="fp8_e4m3")), "q_proj.weight: GGUF has no type for fp8_e4m3"),
         (lambda: build(config=MXConfig(block_size=16)), "no type for fp4_e2m1/16/e8m0"),
         (lambda: build(config=MXConfig(hadamard=True)), "no type for .*hadamard"),
         (lambda: build(config=Float8Config()), "no type for fp8_e4m3/32/row"),
         (lambda: build(config=MXConfig(activation_dtype="fp4_e2m1")), "rounds its inputs to fp4_e2m1"),
         (lambda: build(intermediate_size=80), "down_proj.weight: its rows have 80 values"),
-        (lambda: build(config=NVFP4, intermediate_size=96), "those of NVFP4 a multiple of 64"),
+        (lambda: build(config=NVFP4, intermediate_size=96), "NVFP4 needs a multiple of 64"),
         (lambda: build(head=NVFP4), "embedding's NVFP4 tensor scale"),
         (with_nan, "layers.1.mlp.up_proj.weight: it has NaN"),
         (pruned, "differs from its config in model.layers.1"),
@@ -346,7 +347,7 @@ def test_the_tokenizer_is_read_back(parts, make):
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 def test_a_save_that_is_cut_short_leaves_the_earlier_file(parts, save, stored, tmp_path, monkeypatch, error):
-    def fail(packed):
+    def fail(packed, kind):
         raise error
 
     (tmp_path / "model.gguf").write_bytes(stored.read_bytes())

@@ -23,12 +23,12 @@ class Layers(NamedTuple):
 class Gguf(NamedTuple):
     """How llama.cpp stores and computes the family."""
 
-    name: str  # `general.architecture`
+    name: str = ""  # `general.architecture`; a family without one is neither written nor read
+    keys: Mapping[str, str] = {}  # GGUF keys beyond those that `Layers` implies, with the config's names for them
     fixed: Mapping[str, Any] = {}  # config settings for which llama.cpp has no key, with the values that it assumes
-    keys: Mapping[str, str] = {}  # GGUF keys beyond those of every architecture, with the config's names for them
-    llama_rope: bool = False  # RoPE rotates neighbours, not the halves of a head, and takes a factor for each frequency
+    llama_rope: bool = False  # RoPE rotates adjacent pairs, not a head's halves, and accepts a factor per frequency
     yarn_truncates: bool = True  # the family's published configs round the ends of YaRN's ramp
-    square_attention: bool = False  # the heads together must be as wide as the model
+    derives_head_dim: bool = False  # llama.cpp takes head_dim to be hidden_size / num_attention_heads
     needs_head: bool = False  # the output head is stored even if it is tied
     mlp_norm_name: str = "ffn_norm"
 
@@ -45,9 +45,9 @@ class Family(NamedTuple):
 
     prefix: str = ""  # of transformers' class names, such as "Llama"; fusing and GGUF need it
     layers: Layers = Layers()
+    gguf: Gguf = Gguf()
     fusable: bool = False  # the CPU decoder kernels reproduce `layers`
-    gguf: Gguf | None = None
-    expert_stacks: ExpertStacks | None = None
     # mlx-lm rewrites some families' weights under the same names: it transposes GPT-2's, and adds 1 to Qwen3-Next's
     # norms. True means that it keeps the values, which tests/hf/published/mlx_architectures.py checks.
     mlx_keeps_weights: bool = False
+    expert_stacks: ExpertStacks | None = None

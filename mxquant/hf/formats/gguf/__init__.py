@@ -32,7 +32,7 @@ def read(location: Location, variant: str | None) -> Checkpoint:
     """Open the file, which holds the config and the tokenizer too."""
     from mxquant.hf.formats.gguf import reading
 
-    return reading.GgufFile(location).checkpoint()
+    return reading.checkpoint(location)
 
 
 def write(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:

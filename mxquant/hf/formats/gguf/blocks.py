@@ -36,33 +36,27 @@ _FLOAT16_MIN, _FLOAT16_MAX = -24, 15  # the exponents of the powers of two that 
 _NEGLIGIBLE_BITS = 8
 
 
-def type_for(format: Format) -> Type:
-    """The type that holds this format. Raises ValueError if there is none."""
+def checked_type(packed: Packed) -> Type:
+    """The type that holds these values. Raises ValueError if there is none."""
+    format = packed.format
     kind = _TYPES.get((format.elem_dtype, format.scale_type))
     # A longer block is written as several with the same scale.
     if kind is None or format.hadamard or format.interleaved or format.block_size < PACKED[kind].block_size:
-        raise ValueError(f"it has no type for {format.spec}, only for MXFP4, NVFP4, MXINT8 and MXFP6 e2m3")
-    return kind
-
-
-def checked_type(packed: Packed) -> Type:
-    """The type that holds these values. Raises ValueError if there is none."""
-    kind = type_for(packed.format)
+        raise ValueError(f"GGUF has no type for {format.spec}, only for MXFP4, NVFP4, MXINT8 and MXFP6 e2m3")
     if packed.length % (size := gguf.GGML_QUANT_SIZES[kind][0]):
-        raise ValueError(f"its rows have {packed.length} values, and those of {kind.name} a multiple of {size}")
+        raise ValueError(f"its rows have {packed.length} values, and {kind.name} needs a multiple of {size}")
     largest = int(packed.scale.max())
     if largest >= (0x7F if kind == Type.NVFP4 else 0xFF):
         raise ValueError("it has NaN or negative scales, which llama.cpp would read as other values")
-    step = largest - 127 - packed.format.element.mbits
+    step = largest - 127 - format.element.mbits
     if kind == Type.Q8_0 and largest and not _FLOAT16_MIN + _NEGLIGIBLE_BITS <= step <= _FLOAT16_MAX:
         raise ValueError(f"it needs a scale of 2^{step}, and Q8_0's scales are float16")
     return kind
 
 
-def encode(packed: Packed) -> np.ndarray:
+def encode(packed: Packed, kind: Type) -> np.ndarray:
     """The rows of bytes of values that `checked_type` accepts, without their tensor scale."""
-    kind, element = type_for(packed.format), packed.format.element
-    format = PACKED[kind]
+    format, element = PACKED[kind], packed.format.element
     scale = packed.scale.cpu().repeat_interleave(packed.format.block_size // format.block_size, -1)
     scale = scale[..., : packed.length // format.block_size]
     qdata = packed.qdata.cpu()[..., : packed.length * element.bits // 8].contiguous()
@@ -74,12 +68,9 @@ def encode(packed: Packed) -> np.ndarray:
         return torch.cat([scale.unflatten(-1, (-1, 4)), halves.unflatten(-1, (-1, 32))], -1).flatten(-2).numpy()
 
     # Each element is a whole number of steps of 2^-mbits.
-    if element.twos_complement:
-        integers = qdata.view(torch.int8)
-    else:
-        table = (reference.decode(torch.arange(1 << element.bits), element) * 2**element.mbits).to(torch.int8)
-        integers = torch.from_numpy(table.numpy()[reference.unpack(qdata, element.bits).numpy()])
-    integers, exponent = integers.unflatten(-1, (-1, 32)).clone(), scale.int() - 127 - element.mbits
+    table = (reference.decode(torch.arange(1 << element.bits).byte(), element) * 2**element.mbits).to(torch.int8)
+    integers = torch.from_numpy(table.numpy()[reference.unpack(qdata, element.bits).numpy()])
+    integers, exponent = integers.unflatten(-1, (-1, 32)), scale.int() - 127 - element.mbits
     small = exponent < _FLOAT16_MIN
     integers[small] = torch.ldexp(integers[small].float(), exponent[small, None] - _FLOAT16_MIN).round().to(torch.int8)
     steps = torch.exp2(exponent.clamp(min=_FLOAT16_MIN)).half().masked_fill(scale == 0, 0)
@@ -87,7 +78,7 @@ def encode(packed: Packed) -> np.ndarray:
 
 
 def encode_dense(x: Tensor, kind: Type) -> np.ndarray:
-    return torch.empty(x.shape, dtype=DENSE[kind], device="cpu").copy_(x.detach()).view(torch.uint8).numpy()
+    return x.detach().to("cpu", DENSE[kind]).unsqueeze(-1).view(torch.uint8).flatten(-2).numpy()
 
 
 def decode(rows: np.ndarray, kind: Type) -> Packed | None:
@@ -112,9 +103,4 @@ def decode(rows: np.ndarray, kind: Type) -> Packed | None:
 
 def decode_dense(rows: np.ndarray, kind: Type) -> Tensor:
     """The values in rows of any type."""
-    if kind in DENSE:
-        return torch.from_numpy(rows).view(DENSE[kind])
-    try:
-        return torch.from_numpy(gguf.dequantize(rows, kind))
-    except NotImplementedError:
-        raise ValueError(f"the gguf package cannot decode {kind.name}") from None
+    return torch.from_numpy(rows).view(DENSE[kind]) if kind in DENSE else torch.from_numpy(gguf.dequantize(rows, kind))

@@ -1,5 +1,6 @@
 """The GGUF file: a header with metadata and a table of tensors, and then the tensors' bytes."""
 
+import contextlib
 import math
 import os
 import re
@@ -39,18 +40,15 @@ def write(metadata: Metadata, blobs: dict[str, Blob], path: Path) -> None:
     """Write the file, with one tensor's bytes in memory at a time."""
     writer = gguf.GGUFWriter(path, metadata[ARCHITECTURE])
     for key, value in metadata.items():
-        if key != ARCHITECTURE:
-            writer.add_key_value(
-                key, value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-            )
+        kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+        if key != ARCHITECTURE:  # The writer has added that one.
+            writer.add_key_value(key, value, kind)
     for name, blob in blobs.items():
         writer.add_tensor_info(name, blob.byte_shape, np.dtype(np.uint8), math.prod(blob.byte_shape), blob.type)
-    try:
+    with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-    finally:
-        writer.close()
     # The writer would use numpy's `tofile`, whose errors do not give their cause, such as a full disk.
     with path.open("ab") as stream:
         writer.write_padding(stream, stream.tell())
@@ -112,9 +110,7 @@ class _File:
         return self._bytes(int.from_bytes(self._bytes(8), "little")).decode(errors="replace")
 
     def _value(self, kind: int) -> Any:
-        if kind != GGUFValueType.ARRAY:
-            return self._values(kind, 1)[0]
-        return self._values(*self._unpack("IQ"))
+        return self._values(*self._unpack("IQ")) if kind == GGUFValueType.ARRAY else self._values(kind, 1)[0]
 
     def _values(self, kind: Any, count: int) -> list[Any]:
         if count > _LONGEST_ARRAY:

@@ -18,93 +18,80 @@ from mxquant.hf.folder.checkpoint import Checkpoint
 from mxquant.hf.folder.location import Location
 from mxquant.hf.folder.names import conversions_for_own_format
 from mxquant.hf.formats.gguf import architectures, blocks, container, settings, vocabulary
-from mxquant.hf.formats.gguf.architectures import ARCHITECTURES, EMBEDDING, Place
-from mxquant.hf.formats.gguf.container import Blob
+from mxquant.hf.formats.gguf.architectures import EMBEDDING, SUPPORTED, Place
+from mxquant.hf.formats.gguf.container import Blob, Metadata
 from mxquant.tensor import wrap
 
 # These serve runtimes that quantize activations or the cache.
 _IGNORED = (".input_scale", ".k_scale", ".v_scale")
 
 
-class GgufFile:
-    """An opened file, whose header has been checked."""
+def checkpoint(location: Location) -> Checkpoint:
+    """Open the file and check its header."""
+    if not (path := Path(location.name)).is_file():
+        raise FileNotFoundError(f"there is no file {location.name}; hf_hub_download fetches one from the Hub")
+    location.watch(path)
+    metadata, blobs = container.read(path)
+    with any_error_in(path):
+        config, tensors = _model(path, metadata, blobs)
+        generation = _own_record(metadata, settings.GENERATION_CONFIG)
+    return Checkpoint(
+        location,
+        config=config,
+        config_file=path,
+        generation=generation,
+        generation_file=path,
+        tensors=tensors,
+        file=path,
+        arrange=conversions_for_own_format,
+        load_tokenizer=any_error_in(path)(lambda _: vocabulary.from_keys(metadata)),
+        needs_all_tensors=True,  # llama.cpp would use each of them.
+    )
 
-    def __init__(self, location: Location) -> None:
-        self.location, self.path = location, Path(location.name)
-        if not self.path.is_file():
-            raise FileNotFoundError(f"there is no file {location.name}; hf_hub_download fetches one from the Hub")
-        location.watch(self.path)
-        self.metadata, self._blobs = container.read(self.path)
 
-    def checkpoint(self) -> Checkpoint:
-        config, tensors = self._model()
-        return Checkpoint(
-            self.location,
-            config=config,
-            config_file=self.path,
-            generation=self._record(settings.GENERATION_CONFIG),
-            generation_file=self.path,
-            tensors=tensors,
-            file=self.path,
-            arrange=conversions_for_own_format,
-            load_tokenizer=self._tokenizer,
-            needs_all_tensors=True,  # llama.cpp would use each of them.
-        )
+def _own_record(metadata: Metadata, key: str) -> dict[str, Any] | None:
+    """The JSON that mxquant stored under `key`, unless a tool has since changed the keys that llama.cpp reads."""
+    if key not in metadata or metadata.get(settings.FINGERPRINT) != settings.fingerprint(metadata):
+        return None
+    with errors_in(key):
+        return parse_json(field(metadata, key, str))
 
-    def _tokenizer(self, trust_remote_code: bool) -> Any:
-        with any_error_in(self.path):
-            return vocabulary.from_keys(self.metadata)
 
-    def _record(self, key: str) -> dict[str, Any] | None:
-        """One of our own records, unless a tool has since changed the keys that llama.cpp reads."""
-        if key not in self.metadata or self.metadata.get(settings.FINGERPRINT) != settings.fingerprint(self.metadata):
-            return None
-        with errors_in(self.path), errors_in(key):
-            return parse_json(field(self.metadata, key, str))
+def _model(path: Path, metadata: Metadata, blobs: dict[str, Blob]) -> tuple[dict[str, Any], dict[str, Stored]]:
+    """The contents of config.json, and the tensors under the model's own names."""
+    own, family = _own_record(metadata, settings.CONFIG), SUPPORTED[settings.model_type(metadata)]
+    left = {name: blob for name, blob in blobs.items() if not name.endswith(_IGNORED)}
+    if EMBEDDING not in left:
+        raise ValueError(f"it has no {EMBEDDING}")
+    factors = left.pop(settings.ROPE_FACTORS, None)
+    config = settings.from_keys(metadata, left, left[EMBEDDING].shape[0], factors and _values(factors))
+    if (layers := config["num_hidden_layers"]) > len(left):
+        raise ValueError(f"it declares {layers} layers, and has only {len(left)} tensors")
+    dtype, places = _dtype(left.values(), own or {}), architectures.places(family, layers, config["head_dim"])
+    tensors = {name: _take(path, left, place, dtype) for name, place in places.items() if left.keys() & place.names}
+    if left:
+        raise ValueError(f"transformers' {family.prefix} has no place for {listing(left)}")
+    _check_types(blobs, tensors)
+    return own or config | vocabulary.token_ids(metadata) | {"dtype": str(dtype).removeprefix("torch.")}, tensors
 
-    def _model(self) -> tuple[dict[str, Any], dict[str, Stored]]:
-        """The contents of config.json, and the tensors under the model's own names."""
-        own = self._record(settings.CONFIG)
-        with any_error_in(self.path):
-            architecture = ARCHITECTURES[settings.model_type(self.metadata)]
-            left = {name: blob for name, blob in self._blobs.items() if not name.endswith(_IGNORED)}
-            if EMBEDDING not in left:
-                raise ValueError(f"it has no {EMBEDDING}")
-            factors = left.pop(settings.ROPE_FACTORS, None)
-            config = settings.from_keys(self.metadata, left, left[EMBEDDING].shape[0], factors and _values(factors))
-            if (layers := config["num_hidden_layers"]) > len(left):
-                raise ValueError(f"it declares {layers} layers, and has only {len(left)} tensors")
-            dtype = _dtype(left.values(), own or {})
-            places = architectures.places(architecture, layers, config["head_dim"])
-            tensors = {
-                name: self._stored(left, place, dtype) for name, place in places.items() if left.keys() & place.parts
-            }
-            if left:
-                raise ValueError(f"transformers' {architecture.family.prefix} has no place for {listing(left)}")
-            _check_types(self._blobs, tensors)
-        config |= vocabulary.token_ids(self.metadata) | {"dtype": str(dtype).removeprefix("torch.")}
-        return own or config, tensors
 
-    def _stored(self, left: dict[str, Blob], place: Place, dtype: torch.dtype) -> Stored:
-        """Take one parameter's tensors out of `left`."""
-        if missing := [name for name in place.parts if name not in left]:
-            raise ValueError(f"it has no {listing(missing)}")
-        parts = [left.pop(name) for name in place.parts]
-        if len({(part.type, part.shape) for part in parts}) > 1:
-            raise ValueError(f"{listing(place.parts)} differ in type or shape, and transformers joins them")
-        kind, shape = parts[0].type, list(parts[0].shape)
-        if place.is_weight and len(shape) < 2:
-            raise ValueError(f"{listing(place.parts)} has shape {shape}, and should be a matrix")
-        scales = [left.pop(architectures.scale_name(name), None) for name in place.parts if kind == Type.NVFP4]
-        shape[-2 if place.is_weight else -1] *= len(parts)
-        if place.transposed:
-            shape[-2:] = reversed(shape[-2:])
-        packed = place.is_weight and _is_packed(parts[0])
-        read = functools.partial(_read, self.path, place, parts, scales, dtype)
-        dtype = blocks.DENSE.get(kind, dtype)
-        return Stored(
-            self.path, (1,) * place.single_row + tuple(shape), dtype, read, blocks.PACKED[kind] if packed else None
-        )
+def _take(path: Path, left: dict[str, Blob], place: Place, dtype: torch.dtype) -> Stored:
+    """Remove one parameter's tensors from `left`, and return the entry that reads them."""
+    if missing := [name for name in place.names if name not in left]:
+        raise ValueError(f"it has no {listing(missing)}")
+    parts = [left.pop(name) for name in place.names]
+    if len({(part.type, part.shape) for part in parts}) > 1:
+        raise ValueError(f"{listing(place.names)} differ in type or shape, and transformers joins them")
+    kind, shape = parts[0].type, [1] * place.single_row + list(parts[0].shape)
+    if place.is_weight and len(shape) < 2:
+        raise ValueError(f"{listing(place.names)} has shape {shape}, and should be a matrix")
+    scales = [left.pop(architectures.scale_name(name), None) for name in place.names if kind == Type.NVFP4]
+    shape[-2 if place.is_weight else -1] *= len(parts)
+    if place.transposed:
+        shape[-2:] = reversed(shape[-2:])
+    format = blocks.PACKED[kind] if place.is_weight and _is_packed(parts[0]) else None
+    read = functools.partial(_read, path, place, parts, scales, dtype)
+    return Stored(path, tuple(shape), blocks.DENSE.get(kind, dtype), read, format)
 
 
 def _values(blob: Blob) -> Tensor:
@@ -119,7 +106,7 @@ def _dtype(blobs: Iterable[Blob], own: dict[str, Any]) -> torch.dtype:
 
 
 def _is_packed(blob: Blob) -> bool:
-    """Whether we have a format for this tensor. For Q8_0, its first row has to tell."""
+    """Whether we have a format for this tensor. For Q8_0, the scales of its first row decide."""
     if blob.type == Type.Q8_0:
         return blocks.decode(blob.read(first_row=True), blob.type) is not None
     return blob.type in blocks.PACKED
@@ -137,13 +124,8 @@ def _check_types(blobs: dict[str, Blob], tensors: dict[str, Stored]) -> None:
 
 def _joined(place: Place, parts: list[np.ndarray]) -> np.ndarray:
     """The parts' rows, each at its index in the parameter."""
-    if None in place.parts.values():
-        return parts[0]
-    *experts, count, width = parts[0].shape
-    result = np.empty((*experts, count * len(parts), width), parts[0].dtype)
-    for part, rows in zip(parts, filter(None, place.parts.values()), strict=True):
-        result[..., rows(count * len(parts)).numpy(), :] = part
-    return result
+    rows = parts[0] if len(parts) == 1 else np.concatenate(parts, -2)
+    return rows.take(torch.cat(place.rows(rows.shape[-2])).argsort().numpy(), -2) if place.reorder else rows
 
 
 def _tensor_scales(place: Place, parts: list[Blob], scales: list[Blob | None]) -> Tensor:
@@ -156,7 +138,7 @@ def _tensor_scales(place: Place, parts: list[Blob], scales: list[Blob | None]) -
 
 def _read(path: Path, place: Place, parts: list[Blob], scales: list[Blob | None], dtype: torch.dtype) -> Tensor:
     kind = parts[0].type
-    with errors_in(path), any_error_in(listing(place.parts)):
+    with errors_in(path), any_error_in(listing(place.names)):
         if not place.is_weight:
             x = torch.from_numpy(_joined(place, [_values(part).float().unsqueeze(-1).numpy() for part in parts]))
             return x.mT if place.single_row else x.squeeze(-1)

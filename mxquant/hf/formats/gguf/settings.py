@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, yarn_get_mscale
 
 from mxquant._messages import listing
-from mxquant.hf.formats.gguf.architectures import ARCHITECTURES, HEAD, Architecture
+from mxquant.hf.families import Family, Gguf
+from mxquant.hf.formats.gguf.architectures import HEAD, SUPPORTED
 from mxquant.hf.formats.gguf.container import ARCHITECTURE, Metadata
 
 ROPE_FACTORS = "rope_freqs.weight"  # a tensor that divides each frequency
@@ -29,6 +30,13 @@ _KEYS = {
     "attention.head_count_kv": "num_key_value_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
+_EXPERT_KEYS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
+_MULTIPLIER_KEYS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 _HEAD_SIZE_KEYS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 _SMALLEST_CONTEXT = 256  # llama.cpp rounds a context up to a multiple of this
 
@@ -44,62 +52,66 @@ def fingerprint(metadata: Metadata) -> int:
     return zlib.crc32(repr(values).encode())
 
 
-def to_keys(config: Any, architecture: Architecture) -> tuple[Metadata, Tensor | None]:
+def _config_names(family: Family) -> dict[str, str]:
+    """The family's keys that are copies of a setting, with the config's name for each."""
+    experts = _EXPERT_KEYS if family.layers.router else {}
+    return {**_KEYS, **experts, **(_MULTIPLIER_KEYS if family.layers.multipliers else {}), **family.gguf.keys}
+
+
+def to_keys(config: Any, family: Family) -> tuple[Metadata, Tensor | None]:
     """The keys, and ROPE_FACTORS if it is needed. Raises ValueError for a setting that llama.cpp would ignore."""
+    gguf = family.gguf
     if config.hidden_act not in ("silu", "swish"):
-        raise ValueError(f"llama.cpp's {architecture.gguf.name} has SiLU, not hidden_act={config.hidden_act!r}")
-    for name, value in architecture.gguf.fixed.items():
+        raise ValueError(f"llama.cpp's {gguf.name} has SiLU, not hidden_act={config.hidden_act!r}")
+    for name, value in gguf.fixed.items():
         if (found := getattr(config, name)) != value:
-            raise ValueError(
-                f"llama.cpp's {architecture.gguf.name} always has {name}={value}, and this model has {found}"
-            )
-    if architecture.gguf.square_attention and head_size(config) * config.num_attention_heads != config.hidden_size:
-        raise ValueError(f"llama.cpp's {architecture.gguf.name} needs head_dim to be hidden_size / num_attention_heads")
-    keys = {key: getattr(config, name) for key, name in {**_KEYS, **architecture.gguf.keys}.items()}
-    keys |= {key: float(value) for key, value in keys.items() if _is_float(key)}
-    keys |= dict.fromkeys(_HEAD_SIZE_KEYS, head_size(config))
-    keys["context_length"] = _context_length(config, architecture)
-    rope, factors = _rope_keys(config, architecture)
-    keys = {f"{architecture.gguf.name}.{key}": value for key, value in (keys | rope).items()}
-    return {ARCHITECTURE: architecture.gguf.name, **keys}, factors
+            raise ValueError(f"llama.cpp's {gguf.name} always has {name}={value}, and this model has {found}")
+    if gguf.derives_head_dim and head_size(config) * config.num_attention_heads != config.hidden_size:
+        raise ValueError(f"llama.cpp's {gguf.name} needs head_dim to be hidden_size / num_attention_heads")
+    keys = {key: getattr(config, name) for key, name in _config_names(family).items()}
+    keys |= dict.fromkeys(_HEAD_SIZE_KEYS, head_size(config)) | {"context_length": _context_length(config, family)}
+    rope, factors = _rope_keys(config, gguf)
+    keys = {f"{gguf.name}.{key}": float(value) if _is_float(key) else value for key, value in (keys | rope).items()}
+    return {ARCHITECTURE: gguf.name, **keys}, factors
 
 
 def _is_float(key: str) -> bool:
     return key.endswith(("scale", "epsilon", "base", "factor"))
 
 
-def _context_length(config: Any, architecture: Architecture) -> int:
+def _context_length(config: Any, family: Family) -> int:
     """How many tokens llama.cpp attends to as the model does. Of these families, it slides only gpt-oss's window."""
     length, window = config.max_position_embeddings, getattr(config, "sliding_window", None)
-    windows = architecture.family.layers.windows
-    slides = (
-        [kind == "sliding_attention" for kind in config.layer_types] if windows == "by type" else [windows == "all"]
-    )
-    if "attention.sliding_window" in architecture.gguf.keys:
+    slides = [family.layers.windows == "all"]
+    if family.layers.windows == "by type":
+        slides = [kind == "sliding_attention" for kind in config.layer_types]
+    if "attention.sliding_window" in family.gguf.keys:
         if not window or slides != [index % 2 == 0 for index in range(len(slides))]:
-            raise ValueError(f"llama.cpp's {architecture.gguf.name} has a sliding window in layers 0, 2, 4 and so on")
+            raise ValueError(f"llama.cpp's {family.gguf.name} has a sliding window in layers 0, 2, 4 and so on")
         return length
     if not any(slides) or not window or window >= length:
         return length
-    problem = f"llama.cpp's {architecture.gguf.name} has no sliding window, and this model has one of {window} tokens"
+    problem = f"llama.cpp's {family.gguf.name} has no sliding window, and this model has one of {window} tokens"
     if window < _SMALLEST_CONTEXT:
         raise ValueError(problem)
     warnings.warn(f"{problem}; the file declares that as its context length, not {length}", stacklevel=2)
     return window
 
 
-def _rope_keys(config: Any, architecture: Architecture) -> tuple[Metadata, Tensor | None]:
+def _rope_keys(config: Any, gguf: Gguf) -> tuple[Metadata, Tensor | None]:
     rope = config.rope_parameters
-    kind, keys = rope["rope_type"], {"rope.freq_base": float(rope["rope_theta"])}
+    kind, keys = rope["rope_type"], {"rope.freq_base": rope["rope_theta"]}
     if kind in ("default", "dynamic"):  # The latter scales only past the context length.
         return keys, None
     if kind == "linear":
-        return keys | {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}, None
+        return keys | {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}, None
     if kind in ("yarn", "llama3", "longrope"):
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
-        if kind == "yarn" and _has_llama_cpp_ramp(rope, architecture):
+        # llama.cpp's YaRN has fixed betas, and always rounds the ends of its ramp, though gpt-oss does not ask for it.
+        usual_betas = (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1) == (32, 1)
+        if kind == "yarn" and usual_betas and (rope.get("truncate", True) or not gguf.yarn_truncates):
             original = rope["original_max_position_embeddings"]
-            factor = float(rope["factor"] or config.max_position_embeddings / original)
+            factor = rope["factor"] or config.max_position_embeddings / original
             return keys | {
                 "rope.scaling.type": kind,
                 "rope.scaling.factor": factor,
@@ -107,33 +119,25 @@ def _rope_keys(config: Any, architecture: Architecture) -> tuple[Metadata, Tenso
                 "rope.scaling.attn_factor": amplitude / yarn_get_mscale(factor),  # on top of YaRN's own
             }, None
         # LongRoPE switches factors as a sequence grows, and llama.cpp by the size of its cache.
-        if architecture.gguf.llama_rope and rope.get("short_factor") == rope.get("long_factor"):
+        if gguf.llama_rope and rope.get("short_factor") == rope.get("long_factor"):
             plain = rope["rope_theta"] ** -(torch.arange(len(frequencies), device="cpu") / len(frequencies))
-            return keys | {"rope.scaling.attn_factor": float(amplitude)}, plain / frequencies.cpu()
-    raise ValueError(f"llama.cpp's {architecture.gguf.name} cannot scale RoPE as this model does: {rope!r:.200}")
-
-
-def _has_llama_cpp_ramp(rope: dict[str, Any], architecture: Architecture) -> bool:
-    """llama.cpp's YaRN has fixed betas, and rounds the ends of its ramp even for gpt-oss, which does not ask for it."""
-    usual_betas = (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1) == (32, 1)
-    return usual_betas and (rope.get("truncate", True) or not architecture.gguf.yarn_truncates)
+            return keys | {"rope.scaling.attn_factor": amplitude}, plain / frequencies.cpu()
+    raise ValueError(f"llama.cpp's {gguf.name} cannot scale RoPE as this model does: {rope!r:.200}")
 
 
 def model_type(metadata: Metadata) -> str:
     """transformers' model type for a file. Raises ValueError if it has another architecture."""
     name = metadata.get(ARCHITECTURE)
-    kinds = [kind for kind, architecture in ARCHITECTURES.items() if architecture.gguf.name == name]
+    kinds = [kind for kind, family in SUPPORTED.items() if family.gguf.name == name]
     if not kinds:
-        known = ", ".join(dict.fromkeys(architecture.gguf.name for architecture in ARCHITECTURES.values()))
+        known = ", ".join(dict.fromkeys(family.gguf.name for family in SUPPORTED.values()))
         raise ValueError(f"its architecture is {name!r:.60}, and mxquant reads {known}")
     if (purpose := metadata.get("general.type", "model")) != "model":
         raise ValueError(f"its general.type is {purpose!r:.60}, so it holds no whole model")
     if any(".hadamard." in key for key in metadata):
         raise ValueError("its weights are stored under a Hadamard rotation that mxquant does not read")
-    has_experts = bool(
-        metadata.get(f"{name}.expert_count")
-    )  # One name can serve a family with experts and one without.
-    return max(kinds, key=lambda kind: bool(ARCHITECTURES[kind].family.layers.router) == has_experts)
+    has_experts = bool(metadata.get(f"{name}.expert_count"))  # Llama and Mixtral share one name.
+    return max(kinds, key=lambda kind: bool(SUPPORTED[kind].layers.router) == has_experts)
 
 
 class _Keys:
@@ -154,33 +158,29 @@ class _Keys:
 def from_keys(metadata: Metadata, names: Collection[str], vocab_size: int, factors: Tensor | None) -> dict[str, Any]:
     """What config.json would hold for a file with these keys and tensor names."""
     kind, keys = model_type(metadata), _Keys(metadata)
-    architecture, heads = ARCHITECTURES[kind], keys.number("attention.head_count")
+    family, heads = SUPPORTED[kind], keys.number("attention.head_count")
     defaults = {"vocab_size": vocab_size, "attention.head_count": heads, "attention.head_count_kv": heads}
-    config = {name: keys.number(key, defaults.get(key)) for key, name in {**_KEYS, **architecture.gguf.keys}.items()}
+    config = {name: keys.number(key, defaults.get(key)) for key, name in _config_names(family).items()}
     size = keys.number(_HEAD_SIZE_KEYS[0], config["hidden_size"] // heads)
     if any(keys.number(key, size) != size for key in _HEAD_SIZE_KEYS[1:]):
-        raise ValueError(
-            f"{listing(_HEAD_SIZE_KEYS)} differ, which transformers' {architecture.family.prefix} cannot do"
-        )
+        raise ValueError(f"{listing(_HEAD_SIZE_KEYS)} differ, which transformers' {family.prefix} cannot do")
     config |= {
         "model_type": kind,
-        "architectures": [architecture.model_class],
+        "architectures": [f"{family.prefix}ForCausalLM"],
         "head_dim": size,
         "tie_word_embeddings": HEAD not in names,
-        "rope_parameters": _rope_parameters(
-            keys, config["max_position_embeddings"], factors, architecture.gguf.yarn_truncates
-        ),
+        "rope_parameters": _rope_parameters(keys, config["max_position_embeddings"], factors, family.gguf),
         "attention_bias": "blk.0.attn_output.bias" in names,
         "mlp_bias": "blk.0.ffn_up.bias" in names,
         "qkv_bias": "blk.0.attn_q.bias" in names,
-        **architecture.gguf.fixed,
+        **family.gguf.fixed,
     }
     if unknown := [keys.prefix + key for key in keys.left]:
         warnings.warn(f"the model is built without {listing(unknown)}, which mxquant does not know", stacklevel=2)
     return config
 
 
-def _rope_parameters(keys: _Keys, length: int, factors: Tensor | None, truncate: bool) -> dict[str, Any]:
+def _rope_parameters(keys: _Keys, length: int, factors: Tensor | None, gguf: Gguf) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base", 10000.0)}
     kind, factor = keys.left.pop("rope.scaling.type", "linear"), keys.number("rope.scaling.factor", 1.0)
     original = keys.number("rope.scaling.original_context_length", length)
@@ -188,12 +188,12 @@ def _rope_parameters(keys: _Keys, length: int, factors: Tensor | None, truncate:
     for ignored in "yarn_beta_fast", "yarn_beta_slow":  # by llama.cpp too
         keys.left.pop(f"rope.scaling.{ignored}", None)
     if kind == "yarn" and factors is None:
-        yarn = {"factor": factor, "attention_factor": amplitude * yarn_get_mscale(factor)}
-        return rope | {"rope_type": kind, "original_max_position_embeddings": original, "truncate": truncate, **yarn}
+        yarn = {"factor": factor, "attention_factor": amplitude * yarn_get_mscale(factor), "rope_type": kind}
+        return rope | yarn | {"original_max_position_embeddings": original, "truncate": gguf.yarn_truncates}
     if kind not in ("linear", "none"):
         raise ValueError(f"mxquant does not read this RoPE scaling: {kind!r:.60}")
     factor = factor if kind == "linear" else 1.0
-    if factors is not None:  # LongRoPE with equal short and long factors is transformers' way to give one a frequency.
+    if factors is not None:  # LongRoPE with equal short and long factors is how transformers scales each one.
         divisors = (factors * factor).tolist()
         lists = {"short_factor": divisors, "long_factor": divisors, "original_max_position_embeddings": length}
         return rope | {"rope_type": "longrope", "factor": 1.0, "attention_factor": amplitude, **lists}

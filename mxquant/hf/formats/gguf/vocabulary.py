@@ -52,7 +52,7 @@ _END_ROLES = ("eos", "eot", "eom")  # Generation stops at each of these.
 
 @functools.cache
 def _probe() -> str:
-    """Prose, and then a shuffle of the kinds of characters that pre-tokenizers and normalizers tell apart."""
+    """Prose, and then a random mix of the character classes that pre-tokenizers and normalizers distinguish."""
     prose = (
         "The quick brown fox didn't pay $1234567.89 in 2024;\n\n    def getHTTPResponse(x): return x/2  # I'LL go\r\n"
     )
@@ -67,7 +67,7 @@ def _probe() -> str:
 
 
 def to_keys(tokenizer: Any, size: int, end_ids: list[int]) -> Metadata:
-    """The keys for a model with `size` embeddings that stops at `end_ids`. Raises ValueError if no keys would do."""
+    """The keys for a model with `size` embeddings that stops at `end_ids`. Raises ValueError if llama.cpp differs."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"it needs a tokenizer of the tokenizers library, and {type(tokenizer).__name__} is not one")
     text = tokenizer.backend_tokenizer.to_str()
@@ -76,7 +76,7 @@ def to_keys(tokenizer: Any, size: int, end_ids: list[int]) -> Metadata:
     original.no_padding()
     if model["type"] != "BPE" or not model["merges"]:
         kind = "BPE without merges" if model["type"] == "BPE" else model["type"]
-        raise ValueError(f"it holds byte-level or SentencePiece BPE, and this tokenizer is {kind}")
+        raise ValueError(f"llama.cpp needs byte-level or SentencePiece BPE, and this tokenizer is {kind}")
 
     tokens, types = _tokens(original, size, model["byte_fallback"])
     keys = {"tokens": tokens, "token_type": types, **_special_keys(tokenizer, original, end_ids, size)}
@@ -100,7 +100,9 @@ def _tokens(original: Tokenizer, size: int, byte_fallback: bool) -> tuple[list[s
         raise ValueError(f"the model has {size} embeddings, and none for the tokenizer's {beyond}")
     added = original.get_added_tokens_decoder()
     if stripping := [repr(t.content) for t in added.values() if t.lstrip or t.rstrip or t.single_word]:
-        raise ValueError(f"it has no lstrip, rstrip or single_word, which the tokenizer sets for {listing(stripping)}")
+        raise ValueError(
+            f"llama.cpp has no lstrip, rstrip or single_word, which the tokenizer sets for {listing(stripping)}"
+        )
 
     def kind(index: int) -> TokenType:
         if index not in known:
@@ -129,14 +131,9 @@ def _special_keys(tokenizer: Any, original: Tokenizer, end_ids: list[int], size:
     return keys | {"add_bos_token": adds_bos, "add_eos_token": adds_eos}
 
 
-@functools.cache
-def _pieces(name: str) -> list[Any]:
-    return PRE_TOKENIZERS[name].build().pre_tokenize_str(_probe())
-
-
 def _bpe_keys(original: Tokenizer, model: dict[str, Any]) -> Metadata:
     pieces = original.pre_tokenizer and original.pre_tokenizer.pre_tokenize_str(_probe())
-    names = [name for name in PRE_TOKENIZERS if _pieces(name) == pieces]
+    names = [name for name, row in PRE_TOKENIZERS.items() if row.build().pre_tokenize_str(_probe()) == pieces]
     if not names:
         raise ValueError(
             f"the tokenizer splits text like none of these pre-tokenizers of llama.cpp: {', '.join(PRE_TOKENIZERS)}"
@@ -147,7 +144,7 @@ def _bpe_keys(original: Tokenizer, model: dict[str, Any]) -> Metadata:
 
 
 def _sentencepiece_keys(original: Tokenizer, model: dict[str, Any], tokens: list[str]) -> Metadata:
-    """llama.cpp joins the neighbours that make the token of the highest score, so earlier merges score higher."""
+    """llama.cpp merges the adjacent pair whose token has the highest score, so earlier merges get higher scores."""
     if missing := sorted({f"<0x{byte:02X}>" for byte in range(256)} - set(tokens)):
         raise ValueError(f"llama.cpp needs a token for every byte, and the tokenizer lacks {listing(missing)}")
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}

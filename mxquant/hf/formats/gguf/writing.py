@@ -19,8 +19,9 @@ from torch import Tensor
 from mxquant._messages import listing
 from mxquant.checkpoint.records import errors_in
 from mxquant.formats import Packed
+from mxquant.hf.families import Family
 from mxquant.hf.formats.gguf import architectures, blocks, container, settings, vocabulary
-from mxquant.hf.formats.gguf.architectures import ARCHITECTURES, EMBEDDING, HEAD, Architecture, Place, Rows
+from mxquant.hf.formats.gguf.architectures import EMBEDDING, HEAD, SUPPORTED, Place
 from mxquant.hf.formats.gguf.container import Blob, Metadata
 from mxquant.hf.formats.types import Export
 from mxquant.tensor import MXTensor
@@ -33,33 +34,28 @@ _FILE_TYPES = {
 
 
 def export(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
-    architecture, config = _architecture(model), model.config
-    metadata, rope_factors = settings.to_keys(config, architecture)
+    config, family = model.config, SUPPORTED.get(model.config.model_type)
+    if family is None or type(model) is not getattr(transformers, f"{family.prefix}ForCausalLM"):
+        families = ", ".join(family.prefix for family in SUPPORTED.values())
+        raise ValueError(f"GGUF is written for causal language models of {families}, not for {type(model).__name__}")
+    metadata, rope_factors = settings.to_keys(config, family)
     _check_state(model, state)
-    if architecture.gguf.needs_head:
+    if family.gguf.needs_head:
         state = {"lm_head.weight": state["model.embed_tokens.weight"], **state}
-    places = architectures.places(architecture, config.num_hidden_layers, settings.head_size(config))
+    places = architectures.places(family, config.num_hidden_layers, settings.head_size(config))
     blobs: dict[str, Blob] = {}
     for name, tensor in state.items():
         with errors_in(name):
             blobs.update(_blobs(tensor, places[name]))
     if rope_factors is not None:
-        blobs[settings.ROPE_FACTORS] = _dense_blob(rope_factors, Type.F32)
+        blobs[settings.ROPE_FACTORS] = _float32_blob(rope_factors)
 
     ends = model.generation_config.eos_token_id
     tokens = vocabulary.to_keys(tokenizer, config.vocab_size, [ends] if isinstance(ends, int) else ends or [])
     metadata |= _general_keys(model, blobs) | tokens
     metadata[settings.FINGERPRINT] = settings.fingerprint(metadata)
-    _warn_of_older_builds(architecture, blobs)
+    _warn_of_older_builds(family, blobs)
     return Export({}, {}, None, write_file=functools.partial(container.write, metadata, blobs))
-
-
-def _architecture(model: Any) -> Architecture:
-    architecture = ARCHITECTURES.get(model.config.model_type)
-    if architecture is None or type(model) is not getattr(transformers, architecture.model_class):
-        families = ", ".join(architecture.family.prefix for architecture in ARCHITECTURES.values())
-        raise ValueError(f"it is written for the causal language models of {families}, not for {type(model).__name__}")
-    return architecture
 
 
 def _check_state(model: Any, state: dict[str, Tensor]) -> None:
@@ -75,22 +71,26 @@ def _check_state(model: Any, state: dict[str, Tensor]) -> None:
 
 
 def _blobs(tensor: Tensor, place: Place) -> Iterator[tuple[str, Blob]]:
-    if not (place.is_weight and isinstance(tensor, MXTensor)):
-        # Routers are small, and llama.cpp's own tools keep them in float32, which holds any packed values.
-        kinds = {dtype: kind for kind, dtype in blocks.DENSE.items() if place.is_weight}
-        dense = tensor.dequantize() if isinstance(tensor, MXTensor) else tensor
-        if type(dense) not in (Tensor, torch.nn.Parameter):
-            raise ValueError(f"it is a {type(dense).__name__}, which mxquant did not quantize")
-        dense = dense.mT if place.transposed else dense[0] if place.single_row else dense
-        for name, rows in place.parts.items():
-            yield name, _dense_blob(dense, kinds.get(dense.dtype, Type.F32), rows, -2 if place.is_weight else -1)
+    """The file's tensors for one parameter."""
+    if place.is_weight and isinstance(tensor, MXTensor):
+        kind, packed = _checked_type(tensor, place), tensor.packed
+        for name, rows in zip(place.names, place.rows(packed.shape[-2]), strict=True):
+            shape = (*packed.shape[:-2], len(rows), packed.length)
+            yield name, Blob(kind, shape, lambda rows=rows: blocks.encode(packed.rows((..., rows, slice(None))), kind))
+            if kind == Type.NVFP4:
+                yield architectures.scale_name(name), _float32_blob(_tensor_scales(packed, rows))
         return
 
-    kind = _checked_type(tensor, place)
-    for name, rows in place.parts.items():
-        yield name, _packed_blob(tensor, kind, rows)
-        if kind == Type.NVFP4:
-            yield architectures.scale_name(name), _dense_blob(_tensor_scales(tensor.packed, rows))
+    # Routers are small, and llama.cpp's own tools keep them in float32, which holds any packed values.
+    dense = tensor.dequantize() if isinstance(tensor, MXTensor) else tensor
+    if type(dense) not in (Tensor, torch.nn.Parameter):
+        raise ValueError(f"it is a {type(dense).__name__}, which mxquant did not quantize")
+    dense = dense.mT if place.transposed else dense[0] if place.single_row else dense
+    kind = next((kind for kind, dtype in blocks.DENSE.items() if place.is_weight and dtype == dense.dtype), Type.F32)
+    dim = dense.dim() - 1 - place.is_weight
+    for name, rows in zip(place.names, place.rows(dense.shape[dim]), strict=True):
+        shape = (*dense.shape[:dim], len(rows), *dense.shape[dim + 1 :])
+        yield name, Blob(kind, shape, lambda rows=rows: blocks.encode_dense(dense.cpu().index_select(dim, rows), kind))
 
 
 def _checked_type(weight: MXTensor, place: Place) -> Type:
@@ -99,39 +99,26 @@ def _checked_type(weight: MXTensor, place: Place) -> Type:
         raise ValueError("its blocks do not run along its inputs")
     if weight.activations is not None and weight.activations.elem_dtype != "int8":
         raise ValueError(f"it rounds its inputs to {weight.activations.elem_dtype}, and llama.cpp to int8")
-    if kind == Type.NVFP4 and EMBEDDING in place.parts:
+    if kind == Type.NVFP4 and EMBEDDING in place.names:
         raise ValueError("llama.cpp does not apply an embedding's NVFP4 tensor scale; use MXINT8 or MXFP4 there")
     return kind
 
 
-def _tensor_scales(packed: Packed, rows: Rows | None) -> Tensor:
+def _tensor_scales(packed: Packed, rows: Tensor) -> Tensor:
     """The factor of each expert's matrix, or of the only one."""
-    scales = packed.row_tensor_scales().view(-1, packed.shape[-2]).cpu()
-    scales = scales if rows is None else scales[:, rows(packed.shape[-2])]
+    scales = packed.row_tensor_scales().view(-1, packed.shape[-2]).cpu()[:, rows]
     if (scales != scales[:, :1]).any():
         raise ValueError("its rows have several tensor scales, and llama.cpp has one for each matrix")
     return scales[:, 0].reciprocal() if packed.format.reciprocal else scales[:, 0]
 
 
-def _packed_blob(weight: MXTensor, kind: Type, rows: Rows | None) -> Blob:
-    packed = weight.packed
-    *experts, count, length = packed.shape
-    index = (..., slice(None) if rows is None else rows(count), slice(None))
-    shape = (*experts, count if rows is None else len(rows(count)), length)
-    return Blob(kind, shape, lambda: blocks.encode(packed.rows(index)))
+def _float32_blob(x: Tensor) -> Blob:
+    return Blob(Type.F32, tuple(x.shape), lambda: blocks.encode_dense(x, Type.F32))
 
 
-def _dense_blob(x: Tensor, kind: Type = Type.F32, rows: Rows | None = None, dim: int = -1) -> Blob:
-    def picked(x: Tensor) -> Tensor:
-        return x if rows is None else x.index_select(dim, rows(x.shape[dim]).to(x.device))
-
-    return Blob(kind, tuple(picked(x.to("meta")).shape), lambda: blocks.encode_dense(picked(x), kind))
-
-
-def _warn_of_older_builds(architecture: Architecture, blobs: dict[str, Blob]) -> None:
+def _warn_of_older_builds(family: Family, blobs: dict[str, Blob]) -> None:
     """Build 9222 of llama.cpp loads these models, and skips a tensor scale or applies it after the bias."""
-    family = architecture.family.layers
-    affected = family.multipliers or family.shared_expert or any(name.endswith(".bias") for name in blobs)
+    affected = family.layers.multipliers or family.layers.shared_expert or any(name.endswith(".bias") for name in blobs)
     if affected and any(blob.type == Type.NVFP4 for blob in blobs.values()):
         message = "older builds of llama.cpp compute this model's NVFP4 wrongly; use that of llama-cpp-python 0.3.38"
         warnings.warn(f"{message} or a later one", stacklevel=2)
