@@ -14,14 +14,10 @@ from typing import Any
 @contextlib.contextmanager
 def staging(parent: Path) -> Iterator[Path]:
     """An empty folder under `parent` to build files in, so that renaming puts them in place. It is removed after."""
-    holder = Path(tempfile.mkdtemp(prefix=".mxquant-", suffix=".partial", dir=parent))
-    try:
-        # mkdtemp's folder is private. One made inside it has the usual permissions.
-        folder = holder / "new"
+    with tempfile.TemporaryDirectory(".partial", ".mxquant-", parent, ignore_cleanup_errors=True) as private:
+        folder = Path(private, "new")  # A temporary folder is private. One made inside it has the usual permissions.
         folder.mkdir()
         yield folder
-    finally:
-        shutil.rmtree(holder, ignore_errors=True)
 
 
 def fsync_file(file: Path) -> None:
@@ -56,17 +52,13 @@ def handling(number: int, handler: Callable[[int, Any], Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def signals_deferred() -> Iterator[None]:
     """Make Ctrl-C and SIGTERM take effect when the block ends."""
-    received: list[int] = []
+    with contextlib.ExitStack() as on_exit:
 
-    def note(number: int, frame: Any) -> None:
-        received.append(number)
+        def defer(number: int, frame: Any) -> None:
+            on_exit.callback(signal.raise_signal, number)
 
-    try:
-        with handling(signal.SIGINT, note), handling(signal.SIGTERM, note):
+        with handling(signal.SIGINT, defer), handling(signal.SIGTERM, defer):
             yield
-    finally:
-        for number in received:
-            signal.raise_signal(number)
 
 
 @contextlib.contextmanager
@@ -86,3 +78,4 @@ def replacing(path: Path) -> Iterator[Path]:
         if path.exists():
             shutil.copymode(path, file)
         file.replace(path)
+    fsync_folder(path.parent)

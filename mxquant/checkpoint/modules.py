@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mxquant._layers import offloaded_weights
 from mxquant._messages import listing
 from mxquant._torch_private import uncompiled
 from mxquant.checkpoint import atomic
 from mxquant.checkpoint.manifest import flatten, unflatten, why_unsavable
-from mxquant.checkpoint.offloaded import with_offloaded
 from mxquant.checkpoint.records import errors_in
 from mxquant.checkpoint.stored import Stored, open_safetensors, write_safetensors
 from mxquant.formats import DENSE_DTYPES
@@ -26,6 +26,21 @@ def _state_and_transient(model: nn.Module) -> tuple[dict[str, Any], dict[str, Te
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     state = model.state_dict(keep_vars=True)
     return state, {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in state}
+
+
+def with_offloaded(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """The model's `state`, with the value of each tensor that accelerate has offloaded. The model is not changed."""
+    result = dict(state)
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if (weights := offloaded_weights(module)) is None:
+            continue
+        # A hook serves its module's children too, unless they have their own.
+        for name in module.state_dict():
+            fqn, owner = f"{prefix}.{name}" if prefix else name, module.get_submodule(name.rpartition(".")[0])
+            is_served = owner is module or offloaded_weights(owner) is None
+            if is_served and isinstance(result.get(fqn), Tensor) and result[fqn].is_meta:
+                result[fqn] = weights[name]
+    return result
 
 
 def _check_json(name: str, value: Any) -> None:
@@ -51,8 +66,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         ValueError: the state dict already uses a name that a packed weight's scales need.
         OSError: the file cannot be written.
     """
-    state, transient = _state_and_transient(uncompiled(model))
-    state = with_offloaded(uncompiled(model), state)
+    model = uncompiled(model)
+    state, transient = _state_and_transient(model)
+    state = with_offloaded(model, state)
     extra_state = {name: state.pop(name) for name, value in list(state.items()) if not isinstance(value, Tensor)}
     for name, value in extra_state.items():
         _check_json(name, value)

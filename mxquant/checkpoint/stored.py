@@ -40,13 +40,22 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor that is still on disk. If it has a `format`, `read` gives an MXTensor."""
+    """A tensor that is still on disk. If it has a `format`, `read` gives an MXTensor.
+
+    It also has the methods of a safetensors slice that transformers uses, so it can be a value of a `state_dict=`.
+    """
 
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
     format: Format | None = None
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read() if index is ... else self.read()[index]
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
 
 
 def _unreadable(file: Path, error: Exception) -> ValueError:
@@ -59,9 +68,9 @@ def _unreadable(file: Path, error: Exception) -> ValueError:
 
 
 def open_safetensors(
-    files: Iterable[str | os.PathLike[str]], homes: Mapping[str, Path | None] | None = None
+    files: Iterable[str | os.PathLike[str]], index: Mapping[str, Path | None] = {}
 ) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The tensors and metadata of a file, or of a checkpoint's shards. `homes` picks the file for a repeated name."""
+    """The tensors and metadata of a file, or of a checkpoint's shards. `index` picks the file for a repeated name."""
 
     def read(file: Path, handle: Any, name: str) -> Tensor:
         try:
@@ -74,7 +83,7 @@ def open_safetensors(
     for file in map(Path, files):
         file.open("rb").close()  # Python's errors name the file; safetensors' do not.
         try:
-            # A mapping would keep every page that was ever read in the process, and tie the model to the file.
+            # With mmap, each page that was read would stay resident, and the model would depend on the file.
             handle = safe_open(file, "pt", backend="pread")
         except SafetensorError as error:
             raise _unreadable(file, error) from None
@@ -82,13 +91,13 @@ def open_safetensors(
             if metadata.setdefault(key, value) != value and key.startswith("mxquant"):
                 raise ValueError(f"{file} and the shards before it come from different checkpoints")
         for name in handle.keys():  # noqa: SIM118
-            if homes and homes.get(name, file) != file and name in tensors:
+            if name in tensors and name not in index:
+                raise ValueError(f"{file}: {name} is in {tensors[name].file.name} too")
+            if name in tensors and index[name] != file:
                 continue
             header = handle.get_slice(name)
             if header.get_dtype() not in DTYPES:
                 raise ValueError(f"{file}: {name} has dtype {header.get_dtype()}, which is not supported")
-            if name in tensors and not (homes and name in homes):
-                raise ValueError(f"{file}: {name} is in {tensors[name].file.name} too")
             reader = functools.partial(read, file, handle, name)
             tensors[name] = Stored(file, tuple(header.get_shape()), DTYPES[header.get_dtype()], reader)
     return tensors, metadata

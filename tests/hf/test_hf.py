@@ -58,9 +58,9 @@ def test_quantizing_while_loading_equals_quantizing_afterwards(hf, tmp_path, kin
 
 
 def test_one_dense_weight_at_a_time(hf, original, monkeypatch):
-    from mxquant.hf.models import loading
+    from mxquant.checkpoint.stored import Stored
 
-    read, alive, most = loading._Slice.__getitem__, [], []
+    read, alive, most = Stored.__getitem__, [], []
 
     def counting(self, index):
         tensor = read(self, index)
@@ -69,7 +69,7 @@ def test_one_dense_weight_at_a_time(hf, original, monkeypatch):
             most.append(sum(reference() is not None for reference in alive))
         return tensor
 
-    monkeypatch.setattr(loading._Slice, "__getitem__", counting)
+    monkeypatch.setattr(Stored, "__getitem__", counting)
     hf.load(original[0], MXConfig())
     assert most == [1] * 14
 

@@ -1,15 +1,15 @@
 """An opened checkpoint, in the same form whichever format it was read from."""
 
+import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mxquant._messages import listing
-from mxquant.checkpoint.records import errors_in
 from mxquant.checkpoint.stored import Stored
 from mxquant.hf.folder.limits import Limits
 from mxquant.hf.folder.location import Location
@@ -33,13 +33,11 @@ class Checkpoint:
     file: Path  # the weights, or their index
     arrange: Arrange
     load_tokenizer: Callable[[bool], Any]  # takes `trust_remote_code`
-    needs_all_tensors: bool = False  # the format has no place for tensors that the model does not use
-    limits: Limits = field(init=False)
+    needs_all_tensors: bool = False  # whether a tensor that the model does not use is an error
 
-    def __post_init__(self) -> None:
-        self.limits = Limits(self.tensors)
-        with errors_in(self.config_file):
-            self.limits.check_json(self.config)
+    @functools.cached_property
+    def limits(self) -> Limits:
+        return Limits(self.tensors)
 
     @property
     def is_packed(self) -> bool:

@@ -1,11 +1,10 @@
-"""From config.json to the objects that `from_pretrained` takes, without running code that nobody asked for."""
+"""Building the class and the configs that `from_pretrained` takes. Remote code runs only if the user trusts it."""
 
 import dataclasses
 import json
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +21,6 @@ _FALLBACKS = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING,
     modeling_auto.MODEL_MAPPING,
 )
-
-
-def _levels(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A config and the objects inside it, which may be configs under any name."""
-    yield record
-    for value in list(record.values()):
-        if isinstance(value, dict):
-            yield from _levels(value)
 
 
 def _match_number_types(record: dict[str, Any], config_class: Any = None) -> None:
@@ -57,10 +48,12 @@ def _as_kind(value: Any, kinds: set[str]) -> Any:
 
 def _drop_hub_kernels(record: dict[str, Any]) -> None:
     """An attention implementation may name a repository, whose code transformers would fetch and run."""
-    for level in _levels(record):
-        for key in [key for key, value in level.items() if "_implementation" in key and "/" in str(value)]:
-            message = f"ignoring {key}={level.pop(key)!r} in config.json: remote code needs trust_remote_code=True"
+    for key, value in list(record.items()):
+        if "_implementation" in key and "/" in str(value):
+            message = f"ignoring {key}={record.pop(key)!r} in config.json: remote code needs trust_remote_code=True"
             warnings.warn(message, stacklevel=2)
+        elif isinstance(value, dict):  # A nested config can have any name.
+            _drop_hub_kernels(value)
 
 
 def _model_class(config: Any, folder: Location, trust_remote_code: bool, code_revision: str | None) -> Any:
@@ -90,6 +83,7 @@ def build(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[st
     trusted, code_revision = bool(options.pop("trust_remote_code", False)), options.pop("code_revision", None)
     dtypes: dict[str, Any] = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
     with any_error_in(file):
+        checkpoint.limits.check_json(record)
         _match_number_types(record)
         if not trusted:
             _drop_hub_kernels(record)
@@ -103,14 +97,9 @@ def build(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[st
             source, access = scratch, {}
             if remote and trusted:
                 source, access = folder.name, {**folder.options, "code_revision": code_revision}
-            try:
-                config, options = transformers.AutoConfig.from_pretrained(
-                    source, return_unused_kwargs=True, trust_remote_code=trusted, **access, **options
-                )
-            except (ImportError, OSError):
-                raise
-            except Exception as error:  # Configs validate themselves, and raise whatever comes.
-                raise ValueError(str(error).replace(scratch, folder.name)) from error
+            config, options = transformers.AutoConfig.from_pretrained(
+                source, return_unused_kwargs=True, trust_remote_code=trusted, **access, **options
+            )
         checkpoint.limits.check_config(config)
         for part in config, config.get_text_config(decoder=True):
             vars(part).pop("quantization_config", None)

@@ -58,7 +58,7 @@ class Limits:
                 self._check_count(key, value)
 
     def check_config(self, config: Any) -> None:
-        """Check the fields that a config and its sub-configs declare. Other keys may be anyone's notes."""
+        """Check the fields that a config and its sub-configs declare. Other keys may hold anything."""
         for declared in dataclasses.fields(config):
             content = vars(config).get(declared.name)
             if isinstance(content, PreTrainedConfig):
@@ -73,7 +73,7 @@ class Limits:
 
     def _check_count(self, key: str, value: float) -> None:
         if value > self.count:
-            raise ValueError(f"{key} is {value}, far more than the checkpoint has of anything")
+            raise ValueError(f"{key} is {value}, far larger than any dimension of the checkpoint's tensors")
 
     def check_buffers(self, model: nn.Module) -> None:
         """Check a model on the meta device for buffers, such as position tables, that no stored shape bounds."""

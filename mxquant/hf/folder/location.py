@@ -123,8 +123,8 @@ class Location:
         found = {shard: self.find(shard) for shard in shards}
         if missing := [shard for shard in shards if found[shard] is None]:
             raise FileNotFoundError(f"{file} lists shards that are missing: {listing(missing)}")
-        homes = {name: found[shard] for name, shard in weight_map.items()}
-        return file, *_open([path for path in found.values() if path], homes)
+        index = {name: found[shard] for name, shard in weight_map.items()}
+        return file, *_open([path for path in found.values() if path], index)
 
 
 def _version(file: Path) -> tuple[int, int] | None:
@@ -147,9 +147,9 @@ def _inside(name: str) -> str:
     return path.as_posix()
 
 
-def _open(files: list[Path], homes: dict[str, Path | None]) -> tuple[dict[str, Stored], dict[str, str]]:
+def _open(files: list[Path], index: dict[str, Path | None]) -> tuple[dict[str, Stored], dict[str, str]]:
     if files[0].suffix != ".bin":
-        return open_safetensors(files, homes)
+        return open_safetensors(files, index)
     tensors = {}
     for file in files:
         try:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from mxquant.checkpoint import manifest
-from mxquant.checkpoint.offloaded import with_offloaded
+from mxquant.checkpoint.modules import with_offloaded
 
 
 def destinations(names: Iterable[str], model: Any, conversions: list[Any]) -> dict[str, tuple[str, Any]]:

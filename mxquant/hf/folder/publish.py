@@ -1,8 +1,8 @@
 """Replacing the model in a folder, so that it never holds a mixture of two and the earlier one is never lost.
 
-A folder without config.json is no model to any reader. So the earlier files move to a backup folder, config.json first,
-and the new ones move in, config.json last. If a backup is there and config.json is not, that exchange was cut short,
-and moving the backup's files back undoes it. One process at a time does either, under a file lock.
+No tool opens a folder that lacks config.json. So the earlier files move to a backup folder, config.json first, and the
+new ones move in, config.json last. If a backup is there and config.json is not, that exchange was interrupted, and
+moving the backup's files back undoes it. One process at a time does either, under a file lock.
 """
 
 import contextlib
@@ -36,7 +36,6 @@ def publishing(folder: Path, stale: Collection[str] = (), check: Callable[[], No
     `check` runs just before that, while no other saver can change the folder, and may raise to keep the earlier model.
     """
     folder = folder.resolve()
-    check_kind(folder, is_file=False)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic.staging(folder if folder.exists() else folder.parent) as staged:
         yield staged
@@ -52,47 +51,32 @@ def publishing(folder: Path, stale: Collection[str] = (), check: Callable[[], No
                 if not folder.is_dir() or not staged.exists():
                     raise
         with _locked(folder):
-            _finish_exchange(folder)
             check()
-            try:
-                _exchange(folder, staged, stale)
-            finally:
-                _finish_exchange(folder)
-
-
-@contextlib.contextmanager
-def publishing_file(file: Path, check: Callable[[], None] = lambda: None) -> Iterator[Path]:
-    """`publishing` for a model that is one file. A single rename replaces it, so it needs no lock or backup."""
-    check_kind(file, is_file=True)
-    file.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with atomic.replacing(file) as staged:
-        yield staged
-        check()
-    atomic.fsync_folder(file.resolve().parent)
-
-
-def check_kind(path: Path, is_file: bool) -> None:
-    """Raise if the destination is a folder where a file is wanted, or the reverse."""
-    if is_file and path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; give the name of a file, such as {path / 'model.gguf'}")
-    if not is_file and path.exists() and not path.is_dir():
-        raise NotADirectoryError(f"{path} is a file; a model needs a folder")
+            _exchange(folder, staged, stale)
 
 
 def recover(folder: Path) -> None:
     """Wait for a save that is moving its files in, or restore the earlier model if that save was killed."""
     if (folder / _BACKUP).is_dir() and not (folder / _CONFIG).exists():
-        with _explaining_recovery(folder), _locked(folder):
-            _finish_exchange(folder)
+        try:
+            with _locked(folder):
+                pass
+        except OSError as error:
+            raise OSError(
+                f"a save into {folder} was cut short, and the earlier model cannot be restored now ({error}). Its files"
+                f" are kept in {_BACKUP} there: hf.load restores them in a writable folder, or in a copy of this one"
+            ) from error
 
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Keep other savers out, and make Ctrl-C and SIGTERM wait."""
+    """Keep other savers out, and make Ctrl-C and SIGTERM wait. The folder holds one whole model before and after."""
     with FileLock(folder / _LOCK, timeout=_LOCK_SECONDS), atomic.signals_deferred():
         try:
+            _finish_exchange(folder)
             yield
         finally:
+            _finish_exchange(folder)
             # This is safe while the lock is held: filelock tries again if the file that it locked has been deleted.
             with contextlib.suppress(OSError):
                 (folder / _LOCK).unlink()
@@ -124,8 +108,7 @@ def _files(folder: Path) -> set[str]:
 
 
 def _move(name: str, source: Path, folder: Path) -> None:
-    if "/" in name:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (source / name).replace(folder / name)
 
 
@@ -146,22 +129,11 @@ def _finish_exchange(folder: Path) -> None:
     if backup.is_symlink() or not backup.is_dir():
         return
     if not (folder / _CONFIG).exists():
-        with _explaining_recovery(folder), errors_in(backup / _JOURNAL):
+        with errors_in(backup / _JOURNAL):
             added = field(parse_json((backup / _JOURNAL).read_bytes()), "added", list)
-            for name in [name for name in _files(folder) if name in added]:
-                (folder / name).unlink()
-            _move_in(_files(backup) - {_JOURNAL}, backup, folder)
+        for name in [name for name in _files(folder) if name in added]:
+            (folder / name).unlink()
+        _move_in(_files(backup) - {_JOURNAL}, backup, folder)
     # The backup is renamed before it is deleted, so that nobody restores half of it.
     with atomic.staging(folder) as trash:
         backup.rename(trash / _BACKUP)
-
-
-@contextlib.contextmanager
-def _explaining_recovery(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OSError(
-            f"a save into {folder} was cut short, and the earlier model cannot be restored now ({error}). Its files "
-            f"are kept in {_BACKUP} there: hf.load restores them in a writable folder, or in a whole copy of this one"
-        ) from error

@@ -1,4 +1,4 @@
-"""Recognising a quantized checkpoint, wherever it says so, and by its tensors if it does not."""
+"""Recognising a quantized checkpoint by its quantization_config, or by its tensors' names if it has none."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -19,8 +19,8 @@ _DECLARING_FILES = {
     "quant_config.json": ("awq", "w_bit"),
 }
 
-# Keys that tell the method of a quantization_config without a `quant_method`.
-_TELLING_KEYS = {
+# Keys that identify the method of a quantization_config without a `quant_method`.
+_METHOD_OF_KEY = {
     "quant_algo": "modelopt",
     "producer": "modelopt",
     "load_in_4bit": "bitsandbytes",
@@ -29,8 +29,8 @@ _TELLING_KEYS = {
     "desc_act": "gptq",
 }
 
-# What follows a layer's name in the tensors that each kind of quantizer adds, the more telling ones first.
-_TELLING_NAMES = {
+# What follows a layer's name in the tensors that each kind of quantizer adds, the more specific ones first.
+_TENSOR_SUFFIXES = {
     "GPTQ": r"\.g_idx",
     "AWQ or GPTQ": r"\.(qweight|qzeros)",
     "bitsandbytes": r"\.(SCB|weight\.(absmax|quant_map|quant_state\..+))",
@@ -54,7 +54,7 @@ def pop_declaration(
 ) -> tuple[dict[str, Any], Path]:
     """A checkpoint's quantization_config, which is empty if it declares none, and the file that held it.
 
-    `config` is the content of config.json, `file`, and loses the keys that speak of quantization.
+    `config` is the content of config.json, `file`, and loses its keys about quantization.
     """
     found: dict[str, Any] = {}
     with errors_in(file):
@@ -66,21 +66,21 @@ def pop_declaration(
     if isinstance(config.get("quantization"), dict) and "bits" in config["quantization"]:
         return {**config.pop("quantization"), "quant_method": "mlx", "model_type": config.get("model_type")}, file
     if found:
-        return _with_method(found, None), file
-    for name, (method, sign) in _DECLARING_FILES.items():
+        with errors_in(file):
+            return _with_method(found, None), file
+    for name, (method, required_key) in _DECLARING_FILES.items():
         if (beside := find(name)) is not None:
             with errors_in(beside):
                 record = parse_json(beside.read_bytes())
-            if sign is None or sign in record:
-                return _with_method(record, method), beside
+                if required_key is None or required_key in record:
+                    return _with_method(record, method), beside
     return {}, file
 
 
 def _with_method(record: dict[str, Any], default: str | None) -> dict[str, Any]:
-    method = record.get("quant_method") or next((_TELLING_KEYS[key] for key in _TELLING_KEYS if key in record), default)
-    if str(method).startswith("modelopt_"):  # Servers' spelling, such as modelopt_fp4.
-        method = "modelopt"
-    return record if method is None else {**record, "quant_method": method}
+    method = record.get("quant_method") or next((m for key, m in _METHOD_OF_KEY.items() if key in record), default)
+    method = field(record if method is None else {"quant_method": method}, "quant_method", str)
+    return {**record, "quant_method": "modelopt" if method.startswith("modelopt_") else method}  # as in modelopt_fp4
 
 
 def refuse_undecoded(tensors: Mapping[str, Stored], model: Any, conversions: list[Any]) -> None:
@@ -100,7 +100,7 @@ def refuse_undecoded(tensors: Mapping[str, Stored], model: Any, conversions: lis
         found = destinations(weights, model, conversions) if weights else {}
         return next((weights[weight] for weight, (target, _) in found.items() if target in state), None)
 
-    for kind, suffix in _TELLING_NAMES.items():
+    for kind, suffix in _TENSOR_SUFFIXES.items():
         if name := part_of_a_layer(suffix):
             refuse(name, f"is part of a quantized weight ({kind})")
     for name, (target, _) in placed.items():

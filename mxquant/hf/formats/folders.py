@@ -1,11 +1,10 @@
 """What the formats that store a model as a transformers folder share: recognising one, and opening its files."""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import transformers
+from transformers import AutoTokenizer
 
 from mxquant.checkpoint.records import errors_in, field, parse_json
 from mxquant.checkpoint.stored import Stored
@@ -17,13 +16,7 @@ from mxquant.hf.formats.types import Join
 
 def declares(method: str | None) -> Callable[[Location], bool]:
     """A test for a folder whose `quant_method` is `method`; with None, for one that declares no quantization."""
-
-    def recognises(location: Location) -> bool:
-        _, _, quantization, file = location.declaration
-        with errors_in(file):
-            return method == (field(quantization, "quant_method", str) if quantization else None)
-
-    return recognises
+    return lambda location: location.declaration.quantization.get("quant_method") == method
 
 
 def _stack_experts(tensors: dict[str, Stored], model: Any, conversions: list[Any]) -> list[Any]:
@@ -53,14 +46,11 @@ def read(
     generation_file = location.find("generation_config.json")
     with errors_in(generation_file):
         generation = generation_file and parse_json(generation_file.read_bytes())
-    tokenizer = functools.partial(_load_tokenizer, location)
+
+    def tokenizer(trust_remote_code: bool) -> Any:
+        with errors_in(f"cannot load the tokenizer of {location.name}"):
+            return AutoTokenizer.from_pretrained(location.name, trust_remote_code=trust_remote_code, **location.options)
+
     return Checkpoint(
         location, config, config_file, generation, generation_file or config_file, tensors, file, arrange, tokenizer
     )
-
-
-def _load_tokenizer(location: Location, trust_remote_code: bool) -> Any:
-    with errors_in(f"cannot load the tokenizer of {location.name}"):
-        return transformers.AutoTokenizer.from_pretrained(
-            location.name, trust_remote_code=trust_remote_code, **location.options
-        )

@@ -42,25 +42,25 @@ class _PackedFiles(Mapping[str, MXTensor]):
         return len(self.layouts)
 
 
-class Disk:
-    """Follows one call of `from_pretrained` whose `device_map` names "disk"."""
+class DiskOffload:
+    """Offloads packed weights during one call of `from_pretrained` whose `device_map` names "disk"."""
 
     def __init__(self, device_map: dict[str, Any]) -> None:
         self.device_map = device_map
         self.layouts: dict[str, MXTensor] = {}
 
-    def takes(self, name: str) -> bool:
+    def is_offloaded(self, name: str) -> bool:
         return get_device(self.device_map, name) == "disk"
 
     def storable(self, name: str, tensor: Tensor) -> Tensor:
         """What transformers should be given for a tensor that was read: a packed one's bytes, if it goes to disk."""
-        if not isinstance(tensor, MXTensor) or not self.takes(name):
+        if not isinstance(tensor, MXTensor) or not self.is_offloaded(name):
             return tensor
         self.layouts[name] = tensor.detach().to("meta")
         return torch.cat([part.flatten().view(torch.uint8) for part in tensor._parts()]).cpu()
 
     def finish(self, model: Any, packer: Packer | None) -> None:
-        """Once accelerate has hooked the model: pack the weights that were stored dense, and have all read packed."""
+        """Once accelerate has hooked the model: pack the weights that were offloaded dense, and load all as packed."""
         loader = next((w.dataset for w in map(offloaded_weights, model.modules()) if w is not None), None)
         if loader is None:
             return

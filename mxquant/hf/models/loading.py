@@ -5,11 +5,9 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mxquant._messages import listing
 from mxquant.checkpoint.records import any_error_in, errors_in
-from mxquant.checkpoint.stored import Stored
 from mxquant.formats import same_encoding
 from mxquant.hf.folder import config as model_config
 from mxquant.hf.folder import source
@@ -27,19 +25,6 @@ from mxquant.quantize.swapping import has_packed_weights
 from mxquant.tensor import packed_only
 
 
-class _Slice:
-    """A stored tensor, as transformers uses a slice of a safetensors file."""
-
-    def __init__(self, stored: Stored) -> None:
-        self.read, self.dtype = stored.read, stored.dtype
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.read() if index is ... else self.read()[index]
-
-    def is_floating_point(self) -> bool:
-        return self.dtype.is_floating_point
-
-
 def load_empty(checkpoint: Checkpoint, dtype: Any, trust_remote_code: bool) -> Any:
     """The dense model on the meta device. No weight is read."""
     model_class, options = model_config.build(checkpoint, {"trust_remote_code": trust_remote_code})
@@ -49,11 +34,9 @@ def load_empty(checkpoint: Checkpoint, dtype: Any, trust_remote_code: bool) -> A
         return model_class._from_config(config, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
 
-def _from_pretrained(model_class: Any, checkpoint: Checkpoint, packing: Any, strict: bool, options: Any) -> Any:
-    """The model and transformers' loading info. `packing` holds the LoadPlan's fields for quantizing."""
+def _from_pretrained(model_class: Any, checkpoint: Checkpoint, make_packer: Any, strict: bool, options: Any) -> Any:
+    """The model and transformers' loading info."""
     budget = ConstructionBudget(checkpoint.limits.tensors)
-    # transformers takes the dtype from these before `inspect`, and reads them after it.
-    slices = {name: _Slice(stored) for name, stored in checkpoint.tensors.items()}
 
     def inspect(model: Any, conversions: list[Any]) -> list[Any]:
         checkpoint.limits.check_buffers(model)
@@ -61,8 +44,6 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, packing: Any, str
         with errors_in(checkpoint.file):
             conversions = checkpoint.arrange(checkpoint.tensors, model, conversions)
         refuse_undecoded(checkpoint.tensors, model, conversions)
-        slices.clear()
-        slices.update({name: _Slice(stored) for name, stored in checkpoint.tensors.items()})
         if strict:
             checkpoint.check_fits(model, conversions)
         return conversions
@@ -72,8 +53,8 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, packing: Any, str
         with budget, packed_only() as refusals:
             model, info = model_class.from_pretrained(
                 None,
-                state_dict=slices,
-                quantization_config=LoadPlan(inspect=inspect, tensors=checkpoint.tensors, **packing),
+                state_dict=checkpoint.tensors,  # `inspect` rearranges these in place, before any is read
+                quantization_config=LoadPlan(checkpoint.tensors, inspect, make_packer),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that the error can name the file
                 **options,
@@ -137,7 +118,7 @@ def load(
 def load_through(
     packer: Any, location: Location, config: ConfigOrRecipe | None, filter_fn: FilterFn | None, /, **kwargs: Any
 ) -> Any:
-    """`load`, with another class in `Packer`'s place."""
+    """`load`, with `packer(model, config, filter_fn)` in place of `Packer`."""
     wanted = [] if config is None else [each.weight_format for each in Rules(config).used]
     shard = take_over_sharding(kwargs)
     checkpoint = open_checkpoint(location, kwargs.pop("variant", None))
@@ -151,8 +132,8 @@ def load_through(
         specs = listing(sorted(format.spec for format in kept))
         message = f"{location.name} has weights packed as {specs}; they stay so, and only dense ones are quantized"
         warnings.warn(message, stacklevel=2)
-    packing = {"config": config, "filter_fn": filter_fn, "packer": packer}
-    model, info = _from_pretrained(model_class, checkpoint, packing, strict, kwargs)
+    make_packer = None if config is None else lambda model: packer(model, config, filter_fn)
+    model, info = _from_pretrained(model_class, checkpoint, make_packer, strict, kwargs)
     model.name_or_path = model.config.name_or_path = location.name
     source.remember(model, checkpoint, trust_remote_code)
     if config is None and not has_packed_weights(model):

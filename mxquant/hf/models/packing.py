@@ -51,7 +51,7 @@ class Packer:
             self._done.add(target.fqn)
 
     def finish(self) -> Summary:
-        """Cast the weights whose siblings never came, and say what `quantize_` would have said of the dense model."""
+        """Cast the weights whose siblings were not in the checkpoint, and return the summary that `quantize_` would."""
         while self._waiting:
             group = self._waiting_siblings(min(self._waiting))
             self._install(group, cast_group(group))

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,11 +22,10 @@ from mxquant.config import Float8Config, WeightConfig
 from mxquant.formats import DENSE_DTYPES, Format, check_choice
 from mxquant.hf.folder.names import conversions_for_own_format, destinations, own_state
 from mxquant.hf.formats import own
-from mxquant.hf.models.disk import Disk
+from mxquant.hf.models.disk import DiskOffload
 from mxquant.hf.models.packing import Packer
-from mxquant.hf.models.peft_check import check_no_adapters
 from mxquant.hf.models.sharding import check_shardable, local_part
-from mxquant.quantize import FilterFn, Summary, dequantize_
+from mxquant.quantize import Summary, dequantize_
 from mxquant.quantize.recipes import ConfigOrRecipe
 from mxquant.quantize.swapping import has_packed_weights
 from mxquant.tensor import MXTensor
@@ -52,9 +51,10 @@ FqnToConfig.quant_method = property(_recipe_method)
 class MXQuantizationConfig(QuantizationConfigMixin):
     """What config.json says of a folder in our format. Each weight's format is in the files' metadata."""
 
-    def __init__(self, requantize: WeightConfig | None = None) -> None:
+    requantize: WeightConfig | None = None  # set only in old pickles, whose PEFT layers call `_requantize` to merge
+
+    def __init__(self) -> None:
         self.quant_method = METHOD
-        self.requantize = requantize  # set only in pickles whose PEFT layers merge without `hf.adapters`
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any]) -> "MXQuantizationConfig":
@@ -81,22 +81,17 @@ class MXQuantizationConfig(QuantizationConfigMixin):
 class LoadPlan:
     """What `hf.load` passes as a quantization_config, along with a state dict whose weights are already joined."""
 
-    config: ConfigOrRecipe | None
+    tensors: dict[str, Stored]  # that state dict
     inspect: Callable[[Any, list[Any]], list[Any]]  # sees the empty model and its conversions, and returns those to use
-    filter_fn: FilterFn | None = None
-    packer: Callable[[Any, ConfigOrRecipe, FilterFn | None], Packer] = Packer
-    tensors: dict[str, Stored] = field(default_factory=dict)  # the state dict's, unread
+    make_packer: Callable[[Any], Packer] | None  # takes the empty model
     quant_method: str = METHOD
 
 
 class _MapWeights(ConversionOps):
-    """Applies `change(name, tensor)` to each weight that transformers has read."""
+    """Applies `change(name, tensor)` to each weight. transformers deep-copies this, so pass no bound method."""
 
     def __init__(self, change: Callable[[str, Tensor], Tensor]) -> None:
         self.change = change
-
-    def __deepcopy__(self, memo: Any) -> "_MapWeights":  # transformers copies its converters for each weight
-        return self
 
     def convert(self, input_dict: dict[str, Any], full_layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
         tensors = {name: value[0] if isinstance(value, list) else value for name, value in input_dict.items()}
@@ -111,24 +106,22 @@ class Quantizer(HfQuantizer):
     """Serves `hf.load`, `from_pretrained(quantization_config=MXConfig())`, and `from_pretrained` on our folders."""
 
     is_trainable = is_compileable = True
-    load_plan: LoadPlan | None = None  # set only while `hf.load` runs
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
         super().__init__(MXQuantizationConfig(), **kwargs)
-        self.load_plan = quantization_config if isinstance(quantization_config, LoadPlan) else None
-        self.config = None if self.pre_quantized else getattr(self.load_plan, "config", quantization_config)
-        if not isinstance(self.config, ConfigOrRecipe | None):
-            raise TypeError(f"quantization_config must be an MXConfig, a Float8Config or a recipe, not {self.config!r}")
+        self.request = None if self.pre_quantized else quantization_config  # kept only until the weights are loaded
+        if not isinstance(self.request, LoadPlan | ConfigOrRecipe | None):
+            raise TypeError(f"quantization_config must be an MXConfig, a Float8Config or a recipe: {self.request!r}")
         self.stored: dict[str, Stored] = {}
         self.formats: dict[str, Format] = {}  # of the weights that will be packed
         self.packer: Packer | None = None
-        self.disk: Disk | None = None
+        self.disk: DiskOffload | None = None
         self.conversions: list[Any] | None = None
         self.summary: Summary | None = None
 
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         # transformers calls this a second time, once it has worked out a device_map such as "auto".
-        self.disk = Disk(device_map) if isinstance(device_map, dict) and "disk" in device_map.values() else None
+        self.disk = DiskOffload(device_map) if isinstance(device_map, dict) and "disk" in device_map.values() else None
 
     def update_attn_implementation(self, config: Any) -> Any:
         # transformers serializes the config after this hook, so the caller's object is replaced by ours here.
@@ -136,37 +129,37 @@ class Quantizer(HfQuantizer):
         return config
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
-        if self.config is not None:
-            load_plan = self.load_plan or LoadPlan
-            self.packer = load_plan.packer(model, self.config, load_plan.filter_fn)
-            self.formats = {name: target.config.weight_format for name, target in self.packer.expected.items()}
-        check_shardable(model, self.packer.expected.values() if self.packer else (), self.pre_quantized)
+        if isinstance(self.request, LoadPlan):
+            self.packer = self.request.make_packer(model) if self.request.make_packer else None
+        elif self.request is not None:
+            self.packer = Packer(model, self.request, None)
+        targets = self.packer.expected if self.packer else {}
+        self.formats = {name: target.config.weight_format for name, target in targets.items()}
+        check_shardable(model, targets.values(), self.pre_quantized)
         if self.pre_quantized and checkpoint_files:
             self.stored, metadata = open_safetensors(checkpoint_files)
             with errors_in(checkpoint_files[0]):
                 manifest.unflatten(self.stored, metadata)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
-        if self.load_plan is not None:
-            conversions = self.load_plan.inspect(model, weight_conversions)
-            formats = {name: stored.format for name, stored in self.load_plan.tensors.items() if stored.format}
+        if isinstance(self.request, LoadPlan):
+            conversions = self.request.inspect(model, weight_conversions)
+            formats = {name: stored.format for name, stored in self.request.tensors.items() if stored.format}
             for name, (target, _) in destinations(formats, model, conversions).items():
                 self.formats[target] = formats[name]
             return conversions
         if not self.stored:
             return weight_conversions
         conversions = conversions_for_own_format(self.stored, model, weight_conversions)
-        targets = destinations(self.stored, model, conversions)
         packed, state = {}, model.state_dict(keep_vars=True)
-        for name, (target, converter) in targets.items():
+        formats = {name: stored.format for name, stored in self.stored.items() if stored.format}
+        for name, (target, converter) in destinations(formats, model, conversions).items():
             stored = self.stored[name]
-            if stored.format is None:
-                continue
             if converter is not None:  # It would be given the packed bytes as if they were values.
                 raise ValueError(f"{stored.file}: transformers converts {name} into {target}; use mxquant.hf.load")
             if target in state:
                 check_choice(f"the packed weight {target}'s dtype", state[target].dtype, DENSE_DTYPES)
-            packed[target], self.formats[target] = stored, stored.format
+            packed[target], self.formats[target] = stored, formats[name]
 
         in_float32 = model._get_dtype_plan(model.dtype)  # The empty model has one dtype throughout.
 
@@ -187,17 +180,17 @@ class Quantizer(HfQuantizer):
         return param.element_size() if format is None else (format.block_bytes + 1) / format.block_size
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        if self.disk is not None and self.disk.takes(param_name):
+        if self.disk is not None and self.disk.is_offloaded(param_name):
             return param_name in self.formats
         return self.packer is not None and param_name in self.packer.expected
 
     def get_quantize_ops(self) -> _MapWeights:
-        return _MapWeights(self._pack)
+        def pack(name: str, tensor: Tensor) -> Tensor:
+            if self.disk is not None and self.disk.is_offloaded(name):  # If it is dense, `finish` packs it.
+                return self.disk.storable(name, tensor)
+            return self.packer.pack(name, tensor) if self.packer else tensor
 
-    def _pack(self, name: str, tensor: Tensor) -> Tensor:
-        if self.disk is not None and self.disk.takes(name):  # If it is dense, `Disk.finish` packs it.
-            return self.disk.storable(name, tensor)
-        return self.packer.pack(name, tensor) if self.packer else tensor
+        return _MapWeights(pack)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self.disk is not None:
@@ -209,7 +202,7 @@ class Quantizer(HfQuantizer):
         model.quantization_method = _METHOD_FOR_PEFT
         used = [c for c in model._weight_conversions if not isinstance(getattr(c, "operations", [0])[0], _MapWeights)]
         self.conversions = model._weight_conversions = used or None  # None stands for the architecture's usual ones.
-        self.load_plan, self.stored, self.packer, self.disk = None, {}, None, None
+        self.request, self.stored, self.packer, self.disk = None, {}, None, None
         return model
 
     def remove_quantization_config(self, model: Any) -> None:
@@ -236,20 +229,25 @@ class Quantizer(HfQuantizer):
         return True
 
 
+def check_no_adapters(model: nn.Module) -> None:
+    """Raise if PEFT has wrapped layers, whose names no plain model could load."""
+    if isinstance(model, nn.Module) and any(name.split(".")[-1] == "base_layer" for name, _ in model.named_modules()):
+        raise TypeError(
+            "this model has PEFT adapters; save them with the PEFT model's save_pretrained(), "
+            "or fold them in with its merge_and_unload() first"
+        )
+
+
 def update_quantizer(model: Any) -> None:
     """Give a packed model our quantizer, which `save_pretrained` and PEFT look for, and take it from a dense one."""
     quantizer, packed = getattr(model, "hf_quantizer", None), has_packed_weights(model)
-    if (quantizer is None and packed) or _is_needless_torchao(quantizer, model):
+    method = quantizer and quantizer.quantization_config.quant_method
+    # TorchAoConfig(MXConfig()) leaves torchao's quantizer, which cannot save our tensors.
+    is_unused = method == "torchao" and all(type(p) in (Tensor, nn.Parameter, MXTensor) for p in model.parameters())
+    if (quantizer is None and packed) or is_unused:
         quantizer = model.hf_quantizer = Quantizer(MXQuantizationConfig())
         quantizer.conversions = getattr(model, "_weight_conversions", None)
     if isinstance(quantizer, Quantizer):
         model.quantization_method = _METHOD_FOR_PEFT
         if not packed:
             quantizer.remove_quantization_config(model)
-
-
-def _is_needless_torchao(quantizer: Any, model: nn.Module) -> bool:
-    """Whether TorchAoConfig loaded a model that holds none of torchao's tensors, as with one of our configs."""
-    if quantizer is None or quantizer.quantization_config.quant_method != "torchao":
-        return False
-    return all(type(weight) in (Tensor, nn.Parameter, MXTensor) for weight in model.parameters())

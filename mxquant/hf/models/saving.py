@@ -22,10 +22,10 @@ from mxquant.checkpoint.stored import write_safetensors
 from mxquant.hf import formats
 from mxquant.hf.folder import companions
 from mxquant.hf.folder.location import Location
-from mxquant.hf.folder.publish import check_kind, publishing, publishing_file, recover
+from mxquant.hf.folder.publish import publishing, recover
 from mxquant.hf.folder.source import Source, source_of
 from mxquant.hf.formats.types import Export
-from mxquant.hf.models.peft_check import check_no_adapters
+from mxquant.hf.models.plugin import check_no_adapters
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -83,7 +83,12 @@ def _write(model: Any, export: Export, folder: Path) -> None:
         config.to_json_file(folder / "config.json")
 
 
-def _check_may_replace(path: Path, source: Location | None, overwrite: bool | None) -> None:
+def _check_may_replace(path: Path, is_file: bool, source: Location | None, overwrite: bool | None) -> None:
+    recover(path)
+    if is_file and path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; give the name of a file, such as {path / 'model.gguf'}")
+    if not is_file and path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file; a model needs a folder")
     if overwrite is None or not path.exists():
         return
     if source and os.path.exists(source.name) and path.samefile(source.name):
@@ -96,9 +101,7 @@ def _check_may_replace(path: Path, source: Location | None, overwrite: bool | No
 
 def check_destination(path: Path, format: str | None, source: Location, overwrite: bool | None) -> None:
     """Raise what `save` would raise for this destination, so that no long work is lost. Nothing is left there."""
-    recover(path)
-    check_kind(path, formats.is_file(format))
-    _check_may_replace(path, source, overwrite)
+    _check_may_replace(path, formats.is_file(format), source, overwrite)
     with atomic.staging(next(parent for parent in (path, *path.resolve().parents) if parent.is_dir())) as scratch:
         if not formats.is_file(format) and not os.path.isfile(source.name):
             companions.copy_all(source, scratch, path)
@@ -172,12 +175,15 @@ def save(
     export = formats.export(model, format, tokenizer)
     for note in export.notes:
         warnings.warn(note, stacklevel=2)
-    check = functools.partial(_check_may_replace, path, source and source.location, overwrite)
+    check = functools.partial(_check_may_replace, path, is_file, source and source.location, overwrite)
     stale = () if overwrite is None else companions.STALE
-    with publishing_file(path, check) if is_file else publishing(path, stale, check) as staged:
+    check()
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with atomic.replacing(path) if is_file else publishing(path, stale, check) as staged:
         not_copied = _copy_companions(source, staged, path, overwrite) if source and not is_file else []
         if tokenizer is not None and not is_file:
             tokenizer.save_pretrained(staged)
         _write(model, export, staged)
         size = sum(file.stat().st_size for file in (staged, *staged.rglob("*")) if file.is_file())
+        check()  # Another process may have saved there meanwhile.
     return SaveSummary(str(path), export.format, size, export.reason, tuple(not_copied))

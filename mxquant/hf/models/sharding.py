@@ -1,4 +1,4 @@
-"""transformers' `distributed_config`, by which it cuts up the empty model, and then each weight as if it were dense."""
+"""transformers' `distributed_config`. It shards each weight as if it were dense, so `hf.load` shards after loading."""
 
 import functools
 from collections.abc import Callable, Iterable
