@@ -203,6 +203,15 @@ def format_name(format: Format) -> str:
     return next((name for name, named in NAMED_FORMATS.items() if same_encoding(named, plain)), format.spec)
 
 
+def format_title(format: Format) -> str:
+    """A format as users call it, such as "NVFP4", "MXFP6 e3m2" or "MXFP4 in blocks of 64"."""
+    kind, _, layout = format.elem_dtype.partition("_")
+    prefix, usual_block = {"e8m0": ("MX", 32), "e4m3": ("NV", 16)}.get(format.scale_type, ("", format.block_size))
+    title = prefix + kind.upper() + ("" if layout in ("", "e2m1", "e2m3", "e4m3") else f" {layout}")
+    blocks = "" if format.block_size == usual_block else f" in blocks of {format.block_size}"
+    return title + blocks + (" with a Hadamard rotation" if format.hadamard else "")
+
+
 @functools.lru_cache(maxsize=1024)
 def parse_format(spec: str) -> Format:
     """The inverse of `Format.spec`."""

@@ -34,7 +34,7 @@ CANDIDATES = (MXFP4, replace(NVFP4, block_size=32), NVFP4, replace(NVFP4, elem_d
 
 Options = Sequence[WeightConfig | None]  # what a weight may become; None leaves it dense
 
-_FRONTIER = 4096  # partial recipes that the search keeps
+_FRONTIER = 4096  # how many partial recipes that the search keeps
 
 
 def choose_formats(
@@ -76,12 +76,12 @@ def choose_formats(
             raise TypeError(f"each candidate must be an MXConfig or a Float8Config, not {type_name(config)}")
     if not configs:
         raise ValueError("candidates is empty; give at least one config, or None for the usual ones")
-    return choose(uncompiled(model), batches, bits, max_bytes, lambda _: (*configs, None))
+    return choose(uncompiled(model), lambda: batches, bits, max_bytes, lambda _: (*configs, None))
 
 
 def choose(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Callable[[], Iterable[Any]],
     bits: float | None,
     max_bytes: int | None,
     options_for: Callable[[Target], Options],
@@ -98,35 +98,23 @@ def choose(
         )
     options = [options_for(target) for target in targets]
     sizes = [[_size(target, config) for config in some] for target, some in zip(targets, options, strict=True)]
-    room = _room(model, targets, sum(map(min, sizes)), bits, max_bytes, overhead)
-    errors = _errors(model, targets, options, as_batches(batches, model))
+    available = _available_bytes(model, targets, sum(map(min, sizes)), bits, max_bytes, overhead)
+    errors = _errors(model, targets, options, as_batches(batches(), model))
 
-    number = {target.fqn: index for index, target in enumerate(targets)}
-    groups = [[number[fqn] for fqn in names] for names in sibling_groups(number)]
-    picks = _least_error(
-        [sum(torch.tensor(sizes[index]) for index in group) for group in groups],
-        [sum(errors[index] for index in group) for group in groups],
-        room,
-    )
-    return recipe_of(
-        {
-            place.fqn: config
-            for group, pick in zip(groups, picks, strict=True)
-            for index in group
-            for place in (targets[index], *targets[index].tied)
-            if (config := options[index][pick])
-        }
-    )
+    indices = {target.fqn: index for index, target in enumerate(targets)}
+    groups = [[indices[fqn] for fqn in names] for names in sibling_groups(indices)]
+    group_sizes = [sum(torch.tensor(sizes[index]) for index in group) for group in groups]
+    picks = _least_error(group_sizes, [sum(errors[index] for index in group) for group in groups], available)
+    chosen = {index: options[index][pick] for group, pick in zip(groups, picks, strict=True) for index in group}
+    places = {index: (target, *target.tied) for index, target in enumerate(targets)}
+    return recipe_of({place.fqn: config for index, config in chosen.items() if config for place in places[index]})
 
 
 def packable(model: nn.Module, ties: Mapping[str, str] | None = None) -> list[Target]:
     """The weights that `quantize_` packs by default, with the embedding and the output head. See `plan` for `ties`."""
     usual, heads = {target.fqn for target in plan(model, ties=ties).targets}, head_and_embedding(model)
-    return [
-        target
-        for target in plan(model, lambda *_: True, ties=ties).targets
-        if target.fqn in usual or any(place.module in heads for place in (target, *target.tied))
-    ]
+    possible = plan(model, lambda *_: True, ties=ties).targets
+    return [t for t in possible if t.fqn in usual or any(place.module in heads for place in (t, *t.tied))]
 
 
 def head_and_embedding(model: Any) -> set[nn.Module]:
@@ -145,7 +133,7 @@ def _size(target: Target, config: WeightConfig | None) -> int:
     return quantize_weight(weight.to("meta"), config, target.axis).nbytes if config else weight.nbytes
 
 
-def _room(
+def _available_bytes(
     model: nn.Module, targets: list[Target], least: int, bits: float | None, max_bytes: int | None, overhead: int
 ) -> int:
     """The bytes that the targets may take. Raises ValueError if that is less than `least`."""
@@ -156,14 +144,14 @@ def _room(
         raise TypeError(f"{name} must be a number, not {type(budget).__name__}")
     values, dense = sum(t.weight.numel() for t in targets), sum(t.weight.nbytes for t in targets)
     others = model_bytes(model) - dense + overhead
-    room = float(budget) * values / 8 if max_bytes is None else float(budget) - others
-    if not room >= least:
+    available = float(budget) * values / 8 if max_bytes is None else float(budget) - others
+    if not available >= least:
         asked = f"{budget} bits a weight" if max_bytes is None else f"{budget} bytes"
         raise ValueError(
             f"the model cannot fit in {asked}; the smallest possible size is {format_bytes(others + least)} "
             f"({others + least} bytes), at {math.ceil(800 * least / values) / 100} bits a weight"
         )
-    return int(min(room, 2**62))
+    return int(min(available, 2**62))
 
 
 def _errors(model: nn.Module, targets: list[Target], options: list[Options], batches: list[Batch]) -> list[Tensor]:
@@ -188,10 +176,10 @@ def _errors(model: nn.Module, targets: list[Target], options: list[Options], bat
         raise ValueError("the batches give the model's layers or outputs a NaN or an Inf")
     if missed := [target.fqn for index, target in enumerate(targets) if index not in found]:
         warnings.warn(f"no batch shows the effect of {listing(missed)}; it is taken to be average", stacklevel=4)
+        squares = [_weight_errors(target, roundings(index)) for index, target in enumerate(targets)]
         # The mean effect of a unit of squared error in a weight.
-        squares = functools.cache(lambda index: _weight_errors(targets[index], roundings(index)))
-        rate = float(sum(map(torch.sum, found.values())) / sum(squares(index).sum() for index in found)) if found else 1
-        found = {index: found[index] if index in found else rate * squares(index) for index in range(len(targets))}
+        rate = float(sum(map(torch.sum, found.values())) / sum(squares[index].sum() for index in found)) if found else 1
+        found = {index: rate * square for index, square in enumerate(squares)} | found
     errors = [torch.zeros(len(some), dtype=torch.float64) for some in options]
     for index, error in enumerate(errors):
         error[[config is not None for config in options[index]]] = found[index]
@@ -203,8 +191,8 @@ def _weight_errors(target: Target, roundings: list[MXTensor]) -> Tensor:
     return torch.stack(misses).cpu().double().square()
 
 
-def _least_error(sizes: Sequence[Any], errors: Sequence[Any], room: int) -> list[int]:
-    """An option for each item, such that the sizes fit `room` and the errors have the least sum.
+def _least_error(sizes: Sequence[Any], errors: Sequence[Any], available: int) -> list[int]:
+    """An option for each item, such that the sizes fit `available` and the errors have the least sum.
 
     Items are added one at a time to the frontier of partial choices that no other beats in both size and error.
     """
@@ -215,7 +203,7 @@ def _least_error(sizes: Sequence[Any], errors: Sequence[Any], room: int) -> list
         size, order = (size.unsqueeze(1) + item_sizes).flatten().sort(stable=True)
         error = (error.unsqueeze(1) + item_errors).flatten()[order]
         improves = error < torch.cat([error.new_full((1,), torch.inf), error.cummin(0).values[:-1]])
-        kept = (improves & (size + reserved <= room)).nonzero().flatten()
+        kept = (improves & (size + reserved <= available)).nonzero().flatten()
         if len(kept) > _FRONTIER:
             kept = kept[torch.linspace(0, len(kept) - 1, _FRONTIER).long()]
         size, error = size[kept], error[kept]

@@ -60,15 +60,6 @@ def plan(
     rules, parameters = Rules(config), distinct_parameters(model, ties)
     rules.warn_of_unused_keys(place.fqn for places in parameters for place in places)
     defaults = dense_by_default(model) if filter_fn is None else {}
-
-    def objection(place: Target, named: bool) -> str | None:
-        if isinstance(place.weight, MXTensor):
-            return ALREADY_QUANTIZED
-        if reason := (not named and defaults.get(place.module)) or _obstacle(place):
-            return reason
-        picked = filter_fn is None or filter_fn(place.module, place.fqn.rpartition(".")[0])
-        return None if picked else "not picked by filter_fn"
-
     result = Plan([], {})
     for places in parameters:
         first, *others = places
@@ -76,7 +67,7 @@ def plan(
             continue
         named, chosen = _config_for(places, rules)
         deliberate = named or filter_fn is not None  # Only then is a tied weight packed.
-        reasons = [objection(place, named) or (None if chosen else "dense in the recipe") for place in places]
+        reasons = [_why_dense(place, {} if named else defaults, filter_fn, chosen) for place in places]
         if others and (not deliberate or any(reasons) or len({place.axis for place in places}) > 1):
             for place, reason in zip(places, reasons, strict=True):
                 partner = others[0] if place is first else first
@@ -114,9 +105,15 @@ def distinct_parameters(model: nn.Module, ties: Mapping[str, str] | None = None)
     return list(places.values())
 
 
-def _obstacle(place: Target) -> str | None:
-    """Why this parameter cannot be quantized even if `filter_fn` picks it."""
+def _why_dense(
+    place: Target, defaults: Mapping[nn.Module, str], filter_fn: FilterFn | None, config: WeightConfig | None
+) -> str | None:
+    """Why this parameter is not quantized, or None if it is."""
     weight = place.weight
+    if isinstance(weight, MXTensor):
+        return ALREADY_QUANTIZED
+    if place.module in defaults:
+        return defaults[place.module]
     if is_lazy(weight):
         return "not initialized until the model has run once"
     if place.axis == _UNKNOWN_AXIS:
@@ -125,4 +122,6 @@ def _obstacle(place: Target) -> str | None:
         return f"not a plain tensor ({type(weight).__name__})"
     if weight.is_meta and offloaded_weights(place.module) is not None:
         return "offloaded by accelerate"
-    return None
+    if filter_fn is not None and not filter_fn(place.module, place.fqn.rpartition(".")[0]):
+        return "not picked by filter_fn"
+    return None if config else "dense in the recipe"

@@ -25,7 +25,6 @@ def dense_by_default(model: nn.Module) -> dict[nn.Module, str]:
             reasons |= dict.fromkeys(module.modules(), "a LoRA adapter")
         elif isinstance(module, nn.Embedding):
             reasons[module] = "an embedding"
-    for fqn, module in model.named_modules():
         getter = getattr(module, "get_output_embeddings", None)
         if callable(getter) and isinstance(head := getter(), nn.Module):
             reasons[head] = "the output head"

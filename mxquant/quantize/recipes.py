@@ -40,7 +40,7 @@ class Rules:
         return [name for name in names if name in self.configs] + matching
 
     def warn_of_unused_keys(self, fqns: Iterable[str]) -> None:
-        """A misspelt key would otherwise leave its layers dense, or pack them, without a word."""
+        """A misspelt key would otherwise leave its layers dense, or pack them, silently."""
         used = {key for fqn in fqns for key in self.keys_for(fqn)} if self.configs else set()
         if unused := [repr(key) for key in self.configs if key not in used]:
             warnings.warn(

@@ -32,7 +32,7 @@ def test_quantize_then_generate(source, tmp_path, capsys):
     assert run("quantize", source, out, "--elem-dtype", "fp6_e3m2") == 0
     printed = capsys.readouterr()
     assert "Quantized 14 weights to 6.25 bits a value" in printed.out and "20/20" in printed.err
-    assert "mxquant format" in printed.out and "no scheme for fp6_e3m2" in printed.out
+    assert "mxquant format" in printed.out and "not support MXFP6 e3m2" in printed.out
     quantize_(model := tiny(), MXConfig(elem_dtype="fp6_e3m2"))
     assert snapshot(hf.load(out)) == snapshot(model)
     assert (out / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()

@@ -158,7 +158,7 @@ def test_a_quantized_embedding_stays_tied(hf, saved):
 @pytest.mark.parametrize(
     ("case", "format", "reason"),
     [
-        ("own-hadamard", CT, "no scheme for fp4_e2m1/32/e8m0/even/hadamard"),
+        ("own-hadamard", CT, "does not support MXFP4 with a Hadamard rotation"),
         ("own-ragged", CT, "whole blocks.*down_proj.weight has rows of 72"),
         ("own-conv1d", CT, "nn.Linear layers.*c_attn"),
         ("own-gpt-oss", "gpt-oss", "experts and nothing else.*q_proj"),

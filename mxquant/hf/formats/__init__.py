@@ -25,6 +25,8 @@ __all__ = ["FORMATS", "WRITERS", "check", "export", "for_destination", "is_file"
 
 
 class CheckpointFormat(NamedTuple):
+    """A row of the table. Its check is its writer, which `check` runs on the meta device."""
+
     recognises: Callable[[Location], bool]
     read: Callable[[Location, str | None], Checkpoint]  # also takes `from_pretrained`'s variant
     # Takes the model, its state dict and a tokenizer or None. A ValueError says why the format cannot hold the model.
@@ -55,7 +57,7 @@ FORMATS = {
     "mxquant": CheckpointFormat(declares(manifest.KEY), own.read, own.write),
     "gpt-oss": CheckpointFormat(
         declares(gpt_oss.METHOD),
-        partial(folders.read, gpt_oss.reader),
+        partial(folders.read, lambda _: gpt_oss.join),
         gpt_oss.write,
         filter_fn=lambda _, fqn: fqn.endswith(".experts"),
         layer_configs=(MXFP4,),
@@ -102,36 +104,26 @@ def export(model: Any, format: str | None, tokenizer: Any = None) -> Export:
     if not any(isinstance(tensor, MXTensor) for tensor in state.values()):
         if format is not None:
             raise ValueError(f"the model has no packed weights to save as {format}; quantize it first")
-        state = compressed_models.PublishedNames(model).convert(state)
+        state = compressed_models.as_published(model, state)
         for name, tensor in unloaded_tensors(model).items():
             state.setdefault(name, tensor.dequantize() if isinstance(tensor, MXTensor) else tensor)
         return Export(state, {}, None)
-    return _write(model, state, format, tokenizer) if format else _write_default(model, state)
+    return _write(model, state, format, tokenizer)
 
 
-def check(empty_model: Any, format: str) -> None:
-    """Raise ValueError if a format of folders cannot express a model like this packed one on the meta device."""
-    _write(empty_model, empty_model.state_dict(), format)
+def check(meta_model: Any, format: str) -> None:
+    """Raise what `export` would raise for this packed model once it is loaded, apart from faults in its values."""
+    _write(meta_model, meta_model.state_dict(), format, None)
 
 
-def _write(model: Any, state: dict[str, Tensor], format: str, tokenizer: Any = None) -> Export:
+def _write(model: Any, state: dict[str, Tensor], format: str | None, tokenizer: Any) -> Export:
     try:
-        contents = WRITERS[format](model, state, tokenizer)
-        if contents.misread_by_servers:
-            raise ValueError(contents.misread_by_servers)
+        if format is None:
+            return compressed_models.write(model, state, None, by_default=True)._replace(format="compressed-tensors")
+        return WRITERS[format](model, state, tokenizer)._replace(format=format)
     except ValueError as error:
         if format == "mxquant":
             raise
-        raise ValueError(f"{format} cannot express this model: {error}; format='mxquant' can") from None
-    return contents._replace(format=format)
-
-
-def _write_default(model: Any, state: dict[str, Tensor]) -> Export:
-    try:
-        contents = compressed_models.write(model, state, None)
-        if contents.misread_by_transformers is None:
-            return contents._replace(format="compressed-tensors")
-        reason = f"{contents.misread_by_transformers}; for vLLM, pass format='compressed-tensors'"
-    except ValueError as error:
-        reason = str(error)
-    return _write(model, state, "mxquant")._replace(reason=reason)
+        if format is not None:
+            raise ValueError(f"{format} cannot express this model: {error}; format='mxquant' can") from None
+        return own.write(model, state, None)._replace(format="mxquant", reason=str(error))

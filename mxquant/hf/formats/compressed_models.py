@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from mxquant.checkpoint.records import field
+from mxquant.hf.families import family_of
 from mxquant.hf.folder.source import unloaded_tensors
 from mxquant.hf.formats import compressed_tensors, experts, stock_rules
-from mxquant.hf.formats.server_rules import ServerLayers
+from mxquant.hf.formats.server_rules import ServerLayers, why_misread
 from mxquant.hf.formats.types import Export
 from mxquant.quantize.defaults import dense_in_servers
 from mxquant.tensor import MXTensor, packed_only
@@ -17,48 +19,36 @@ from mxquant.tensor import MXTensor, packed_only
 _OWN_DTYPE = "mxquant_dtype"  # in the quantization_config: the model's dtype, where config.json has to give another
 
 
-class PublishedNames:
-    """A model's conversions to the names and shapes that checkpoints of its architecture are published with."""
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        conversions = getattr(model, "_weight_conversions", None)
-        # Our quantizer keeps them, since `save_pretrained` has to clear the model's own.
-        conversions = getattr(getattr(model, "hf_quantizer", None), "conversions", conversions)
-        if conversions is None:
-            usual = get_model_conversion_mapping(model, add_legacy=False)
-            conversions = [conversion for conversion in usual if not isinstance(conversion, PrefixChange)]
-        self._weight_conversions = conversions
-
-    def __getattr__(self, name: str) -> Any:  # transformers takes the conversions from the model
-        return getattr(self.model, name)
-
-    def convert(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        return revert_weight_conversion(self, state)
+def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state under the names and in the shapes that checkpoints of this architecture are published with."""
+    conversions = getattr(model, "_weight_conversions", None)
+    # Our quantizer keeps them, since `save_pretrained` has to clear the model's own.
+    conversions = getattr(getattr(model, "hf_quantizer", None), "conversions", conversions)
+    if conversions is None:
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [conversion for conversion in usual if not isinstance(conversion, PrefixChange)]
+    view = object.__new__(type(model))  # transformers takes the conversions from the model, which must not change.
+    vars(view).update(vars(model), _weight_conversions=conversions)
+    return revert_weight_conversion(view, state)
 
 
-def _expand_small_layers(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The state with the dense values of each packed router, or other layer that servers would not read packed."""
+def _stored_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state with dense values for routers and the other layers that servers keep dense."""
     state, dense = dict(state), dense_in_servers(model)
-    for layer, module in model.named_modules():
-        if module in dense and isinstance(weight := state.get(name := f"{layer}.weight"), MXTensor):
-            if weight.activations:
-                raise ValueError(f"servers keep {layer} dense, and here it quantizes its activations")
-            state[name] = weight.dequantize()
-    if not any(isinstance(tensor, MXTensor) for tensor in state.values()):
-        raise ValueError("only layers that servers keep dense are packed")
-    return state
-
-
-def _check_layers(model: Any, state: dict[str, Tensor]) -> None:
-    """Refuse packed matrices that are not the weight of one linear layer."""
     for layer, module in model.named_modules():
         if not isinstance(getattr(module, "weight", None), MXTensor):
             continue
-        if f"{layer}.weight" not in state:
-            raise ValueError(f"it cannot tie packed weights, such as {layer}.weight")
-        if not isinstance(module, nn.Linear) and isinstance(state[f"{layer}.weight"], MXTensor):
-            raise ValueError(f"it holds the weights of nn.Linear layers, and {layer}.weight is not one")
+        if not isinstance(weight := state.get(name := f"{layer}.weight"), MXTensor):
+            raise ValueError(f"it cannot tie packed weights, such as {name}")
+        if module in dense and weight.activations:
+            raise ValueError(f"servers keep {layer} dense, and here it quantizes its activations")
+        if module in dense:
+            state[name] = weight.dequantize()
+        elif not isinstance(module, nn.Linear):
+            raise ValueError(f"it holds the weights of nn.Linear layers, and {name} is not one")
+    if not any(isinstance(tensor, MXTensor) for tensor in state.values()):
+        raise ValueError("only layers that servers keep dense are packed")
+    return state
 
 
 def _must_untie(model: Any, state: dict[str, Tensor]) -> bool:
@@ -76,13 +66,12 @@ class _Layout:
     """A model's tensors under the names and in the shapes of its checkpoint."""
 
     def __init__(self, model: Any, state: dict[str, Tensor]) -> None:
-        self.model, self.state = model, _expand_small_layers(model, state)
-        _check_layers(model, self.state)
-        self.stacks = experts.stacks_of(model)
+        self.model, self.state = model, _stored_state(model, state)
+        self.stacks = family_of(model.config.get_text_config(decoder=True).model_type).expert_stacks
         try:
             with packed_only():
                 self.split = experts.split(self.state, self.stacks) if self.stacks else self.state
-                self.published = PublishedNames(model).convert(self.split)
+                self.published = as_published(model, self.split)
         except NotImplementedError as error:
             raise ValueError(f"the weights cannot be converted to their published shapes: {error}") from None
         names = {id(tensor): name for name, tensor in self.split.items()}
@@ -105,17 +94,17 @@ class _Layout:
         linear = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
         ignore = {name for name in linear if not isinstance(self.state.get(f"{name}.weight"), MXTensor)}
         ignore |= self._selectors(self.layers.weights.keys() - self.layers.packed.keys())
-        config = compressed_tensors.describe(self.published, sorted(ignore))
-        groups, head = list(config["config_groups"].values()), self.model.get_output_embeddings()
+        head, schemes = self.model.get_output_embeddings(), self.layers.schemes
         heads = {f"{name}.weight" for name, module in self.model.named_modules() if module is head}
+        targets = {}
         # Given a class, SGLang would build a fused layer packed and skip its dense parts. Given names, it raises.
-        by_class = len(groups) == 1 and not self.layers.why_mixed()
-        for group in groups:
-            layers = set(group["targets"])
+        by_class = len(set(schemes.values())) == 1 and not self.layers.why_mixed()
+        for scheme in dict.fromkeys(schemes.values()):
+            layers = {layer for layer in schemes if schemes[layer] == scheme}
             if by_class:  # In servers the output head is no Linear, so it is named all the same.
                 layers = {layer for layer in layers if self.own_names.get(f"{layer}.weight") in heads}
-            group["targets"] = ["Linear"] * by_class + sorted(self._selectors(layers))
-        return config
+            targets[scheme] = ["Linear"] * by_class + sorted(self._selectors(layers))
+        return compressed_tensors.describe(targets, sorted(ignore))
 
     def for_transformers(self, export: Export) -> Export:
         """The export with the settings that stock transformers needs. Raises ValueError if none would do."""
@@ -126,48 +115,46 @@ class _Layout:
         if not stock_rules.must_dequantize(model, self.split, list(config["config_groups"].values())):
             return export
         config = {**config, "dequantize": True}
-        if (kept := stock_rules.narrowed_weight(model, self.state)) is None:
+        # Expanding casts each weight to the model's dtype, even one that is kept in float32, such as T5's `wo`.
+        kept = next((k for k, t in self.state.items() if k.endswith(".weight") and t.dtype == torch.float32), None)
+        if kept is None or model.dtype == torch.float32:
             return export._replace(quantization_config=config)
-        stock_rules.check_experts(self.converted, self.state[kept].dtype)
+        stock_rules.check_experts(self.converted, torch.float32)
         dtype = str(model.dtype).removeprefix("torch.")
         note = f"config.json asks for float32, because in {dtype} stock transformers would not keep {kept} in float32"
-        return export._replace(
-            quantization_config={**config, _OWN_DTYPE: dtype},
-            settings={"dtype": "float32"},
-            notes=(*export.notes, note),
-        )
-
-    def for_servers(self, export: Export, objection: str) -> Export:
-        """The export of a model that stock transformers would misread. Raises ValueError unless a server reads it."""
-        if not self.model.can_generate() or self.model.config.is_encoder_decoder:
-            raise ValueError(objection)
-        if reason := export.misread_by_servers or self.layers.why_unloadable() or self.layers.why_no_scheme():
-            raise ValueError(f"{objection}; nor can vLLM or SGLang load it, as {reason}")
-        note = f"only servers and hf.load can open this checkpoint, as {objection}"
-        settings = {"transformers_weights": stock_rules.REFUSAL}
-        return export._replace(settings=settings, notes=(*export.notes, note), misread_by_transformers=objection)
+        config[_OWN_DTYPE] = dtype
+        return export._replace(quantization_config=config, settings={"dtype": "float32"}, notes=(*export.notes, note))
 
 
-def write(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
-    """The model as compressed-tensors. Raises ValueError with the reason if no reader would get it right."""
+def write(model: Any, state: dict[str, Tensor], tokenizer: Any, by_default: bool = False) -> Export:
+    """The model as compressed-tensors. A ValueError says why its reader would not get it right.
+
+    If the user named no format, the reader is stock transformers. Otherwise it may also be vLLM or SGLang.
+    """
     layout = _Layout(model, state)
-    config, untie = layout.quantization_config(), _must_untie(model, state)
-    misread = layout.layers.why_misread()
-    notes = []
-    if misread:
-        notes.append(f"this checkpoint is right in transformers but must not be served, as {misread}")
-    elif reason := layout.layers.why_unloadable():
-        notes.append(f"vLLM and SGLang cannot load this checkpoint, as {reason}")
-    elif model.can_generate() and (layer := layout.layers.packed_tower()):
-        notes.append(f"servers build some vision and audio encoders dense; for them, skip layers such as {layer}")
+    layers, notes = layout.layers, []
     # A model on the meta device has no values, and is only being checked.
     tensors, metadata = ({}, {}) if model.device.type == "meta" else compressed_tensors.flatten(layout.published)
-    export = Export(tensors, metadata, config, untie, notes=tuple(notes), misread_by_servers=misread)
+    if misread := why_misread(tensors):
+        if not by_default:
+            raise ValueError(misread)
+        notes.append(f"this checkpoint is right in transformers but must not be served, as {misread}")
+    elif reason := layers.why_unloadable():
+        notes.append(f"vLLM and SGLang cannot load this checkpoint, as {reason}")
+    elif model.can_generate() and (layer := layers.packed_tower()):
+        notes.append(f"servers build some vision and audio encoders dense; for them, skip layers such as {layer}")
+    export = Export(tensors, metadata, layout.quantization_config(), _must_untie(model, state), notes=tuple(notes))
     try:
         return layout.for_transformers(export)
-    except ValueError as error:
-        objection = str(error)
-    return layout.for_servers(export, objection)
+    except ValueError as objection:
+        if not model.can_generate() or model.config.is_encoder_decoder:
+            raise
+        if reason := misread or layers.why_unloadable() or layers.why_no_scheme():
+            raise ValueError(f"{objection}; nor can vLLM or SGLang load it, as {reason}") from None
+        if by_default:
+            raise ValueError(f"{objection}; for vLLM, pass format='compressed-tensors'") from None
+        notes.append(f"only servers and hf.load can open this checkpoint, as {objection}")
+        return export._replace(settings={"transformers_weights": stock_rules.REFUSAL}, notes=tuple(notes))
 
 
 def restore_config(config: dict[str, Any], quantization_config: dict[str, Any]) -> None:

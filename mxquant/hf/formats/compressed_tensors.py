@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mxquant.checkpoint.records import errors_in, field, parse_json
 from mxquant.checkpoint.stored import Stored
-from mxquant.formats import Format, same_encoding
+from mxquant.formats import Format, format_title, same_encoding
 from mxquant.hf.formats import layers
 from mxquant.hf.formats.types import Join
 from mxquant.tensor import MXTensor, wrap
@@ -33,6 +33,10 @@ class _Scheme(NamedTuple):
     @property
     def payload(self) -> str:
         return "weight" if self.format.element.bits == 8 else "weight_packed"
+
+    def takes(self, activations: "_Scheme") -> bool:
+        """Whether these weights go with such activations. NVFP4's need a calibrated tensor scale, which we lack."""
+        return activations.format.scale_type == self.format.scale_type != "e4m3"
 
     def arguments(self, activations: bool = False) -> dict[str, Any]:
         """compressed-tensors' QuantizationArgs."""
@@ -58,6 +62,8 @@ class _Scheme(NamedTuple):
         return all(given.get(key) == value for key, value in wanted.items() if value or key != "scale_dtype")
 
 
+Schemes = tuple[_Scheme, _Scheme | None]  # of a weight, and of its activations
+
 _SCHEMES = (
     _Scheme("mxfp4-pack-quantized", Format("fp4_e2m1", 32, "e8m0", "even"), "group", torch.uint8),
     _Scheme("mxfp6-pack-quantized", Format("fp6_e2m3", 32, "e8m0", "even"), "group", torch.uint8),
@@ -73,12 +79,6 @@ _SCHEMES = (
 )
 _KNOWN = "MXFP4, MXFP6, MXFP8, NVFP4, and FP8 with a scale for each channel or tensor"
 _LAYOUTS = {scheme.layout for scheme in _SCHEMES} | {"naive-quantized", "mixed-precision"}
-
-
-def _activation_schemes(weights: _Scheme) -> list[_Scheme]:
-    """The activation schemes that go with these weights. NVFP4's needs a calibrated tensor scale, which we lack."""
-    kind = weights.format.scale_type
-    return [scheme for scheme in _SCHEMES if scheme.format.scale_type == kind and kind != "e4m3"]
 
 
 class Group(NamedTuple):
@@ -108,7 +108,7 @@ def _group(record: Any, layout: str) -> Group:
         except (AttributeError, re.error):
             raise ValueError(f"the target {target!r} is neither a name nor a valid pattern") from None
     inputs = field(record, "input_activations", dict, {})
-    activations = next((s.format for s in _activation_schemes(weights) if s.describes(inputs, True)), None)
+    activations = next((s.format for s in _SCHEMES if weights.takes(s) and s.describes(inputs, True)), None)
     if (inputs and activations is None) or record.get("output_activations"):
         layers.warn_of_activations()
     return Group(targets, weights, activations)
@@ -162,12 +162,9 @@ def _join(tensors: dict[str, Stored], metadata: Mapping[str, str], groups: list[
     with errors_in("in the metadata"):
         origins = parse_json(metadata.get(_ORIGIN, "{}"))
     layers.drop_static_scales(tensors)
-    modules = set()
-    for key, stored in tensors.items():
-        module, _, leaf = key.rpartition(".")
-        if leaf in ("weight_packed", "weight_scale") or (leaf == "weight" and stored.dtype.itemsize == 1):
-            modules.add(module)
-    for module in sorted(modules):
+    packed_parts = [key for key in tensors if key.endswith((".weight_packed", ".weight_scale"))]
+    packed_parts += [key for key, stored in tensors.items() if key.endswith(".weight") and stored.dtype.itemsize == 1]
+    for module in sorted({key.rpartition(".")[0] for key in packed_parts}):
         # A target such as "Linear" cannot be matched without the model, so each group is tried on the tensors.
         errors = []
         for group in sorted(groups, key=lambda group: -group.closeness(module)):
@@ -188,22 +185,25 @@ def _join(tensors: dict[str, Stored], metadata: Mapping[str, str], groups: list[
             raise errors[0]
 
 
-def schemes_of(name: str, tensor: MXTensor) -> tuple[_Scheme, _Scheme | None]:
-    """The schemes of a weight and of its activations."""
+def schemes_of(name: str, tensor: MXTensor) -> Schemes:
+    """Raises ValueError if the layout has no scheme for this weight. No values are read."""
     format = dataclasses.replace(tensor.format, rowwise=False)
     weights = next((scheme for scheme in _SCHEMES if same_encoding(scheme.format, format)), None)
     if weights is None:
-        raise ValueError(f"it has no scheme for {format.spec}, the format of {name}")
+        raise ValueError(f"it does not support {format_title(format)}, the format of {name}")
     if tensor.dim() != 2 or tensor.axis != 1 or not name.endswith(".weight"):
         raise ValueError(f"it holds the weights of nn.Linear layers, and {name} is not one")
     if tensor.shape[1] % format.block_size and not format.row_scaled:
         raise ValueError(f"it needs whole blocks, and {name} has rows of {tensor.shape[1]}")
     if tensor.activations is None:
         return weights, None
-    for activations in _activation_schemes(weights):
-        if activations.format == tensor.activations:
+    for activations in _SCHEMES:
+        if weights.takes(activations) and activations.format == tensor.activations:
             return weights, activations
-    raise ValueError(f"it cannot quantize activations to {tensor.activations.spec}, as {name} does")
+    raise ValueError(
+        f"it does not support {format_title(tensor.activations)} activations with {format_title(format)} weights, "
+        f"which {name} has; leave out activation_dtype="
+    )
 
 
 def _parts(name: str, tensor: MXTensor) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -213,13 +213,13 @@ def _parts(name: str, tensor: MXTensor) -> tuple[dict[str, Tensor], dict[str, st
     if format.rowwise:
         raise ValueError(f"it has one tensor scale for each matrix, and the rows of {name} have several")
     if format.scale_type == "e8m0" and (scale == 255).any():
-        raise ValueError(f"it has no NaN scale, and {name} does")
+        raise ValueError(f"it cannot store a NaN or an Inf, and {name} has one")
     origin = {} if format.scale_rounding == scheme.format.scale_rounding else {"scale_rounding": format.scale_rounding}
     if format.element.bits == 8:
         qdata = qdata[:, :length].view(torch.float8_e4m3fn)
     if scheme.strategy == "tensor":
         if not (scale == scale[:1]).all():
-            raise ValueError("it has one scale for the whole tensor, and some rows here are not finite")
+            raise ValueError(f"it has one scale for the whole tensor, and some rows of {name} are not finite")
         scale = scale[0]
     parts = {scheme.payload: qdata, "weight_scale": scale.view(scheme.scale_dtype or scale.dtype)}
     if top is not None:
@@ -231,39 +231,35 @@ def _parts(name: str, tensor: MXTensor) -> tuple[dict[str, Tensor], dict[str, st
 
 
 def flatten(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and metadata of a checkpoint. A ValueError says why there can be none."""
-    tensors, origins = {}, {}
+    """The tensors and metadata of a checkpoint. A ValueError says why the layout cannot store a weight."""
+    tensors = {name: tensor for name, tensor in state.items() if not isinstance(tensor, MXTensor)}
+    origins = {}
     for name, tensor in state.items():
-        if not isinstance(tensor, MXTensor):
-            tensors[name] = tensor
-            continue
-        module = name.removesuffix(".weight")
-        parts, origin = _parts(name, tensor)
-        tensors |= {f"{module}.{leaf}": part for leaf, part in parts.items()}
-        if origin:
-            origins[module] = origin
+        if isinstance(tensor, MXTensor):
+            module = name.removesuffix(".weight")
+            parts, origin = _parts(name, tensor)
+            tensors |= {f"{module}.{leaf}": part for leaf, part in parts.items()}
+            if origin:
+                origins[module] = origin
     return tensors, {_ORIGIN: json.dumps(origins, sort_keys=True)} if origins else {}
 
 
-def describe(state: Mapping[str, Tensor], ignore: list[str]) -> dict[str, Any]:
-    """The quantization_config, whose targets name each packed layer. It reads no values, and raises like `flatten`."""
-    members: dict[tuple[_Scheme, _Scheme | None], list[str]] = {}
-    for name, tensor in sorted(state.items()):
-        if isinstance(tensor, MXTensor):
-            members.setdefault(schemes_of(name, tensor), []).append(name.removesuffix(".weight"))
-    config_groups = {}
-    for index, ((weights, activations), modules) in enumerate(members.items()):
-        config_groups[f"group_{index}"] = {
-            "targets": modules,
+def describe(targets: Mapping[Schemes, list[str]], ignore: list[str]) -> dict[str, Any]:
+    """The quantization_config, given the `targets` of each pair of schemes."""
+    groups = {
+        f"group_{index}": {
+            "targets": targets[weights, activations],
             "format": "naive-quantized" if weights.format.row_scaled and not activations else weights.layout,
             "weights": weights.arguments(),
             "input_activations": activations and activations.arguments(activations=True),
         }
-    layouts = {str(group["format"]) for group in config_groups.values()}
+        for index, (weights, activations) in enumerate(targets)
+    }
+    layouts = {str(group["format"]) for group in groups.values()}
     return {
         "quant_method": METHOD,
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": config_groups,
+        "config_groups": groups,
         "ignore": ignore,
     }

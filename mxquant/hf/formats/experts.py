@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mxquant.checkpoint.stored import Stored, take
 from mxquant.formats import DENSE_DTYPES
-from mxquant.hf.families import ExpertStacks, family_of
+from mxquant.hf.families import ExpertStacks
 from mxquant.hf.folder.names import destinations
 from mxquant.hf.formats.layers import transposed
 from mxquant.tensor import MXTensor
@@ -22,10 +22,6 @@ from mxquant.tensor import MXTensor
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # A part of one expert, or with no number, of all of them.
 _PART = re.compile(r"(.+\.experts)\.(?:(\d+)\.)?(gate_proj|up_proj|gate_up_proj|down_proj)\.(weight|bias)")
-
-
-def stacks_of(model: Any) -> ExpertStacks | None:
-    return family_of(model.config.get_text_config(decoder=True).model_type).expert_stacks
 
 
 def split(state: dict[str, Tensor], stacks: ExpertStacks) -> dict[str, Tensor]:

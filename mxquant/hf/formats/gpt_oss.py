@@ -9,7 +9,7 @@ from torch import Tensor
 from mxquant.checkpoint.stored import Stored, take
 from mxquant.formats import Format, Packed
 from mxquant.hf.folder.source import unloaded_tensors
-from mxquant.hf.formats.types import Export, Join
+from mxquant.hf.formats.types import Export
 from mxquant.tensor import MXTensor, wrap
 
 METHOD = "mxfp4"
@@ -33,12 +33,7 @@ def _packed(tensors: dict[str, Stored], name: str) -> Stored:
     return Stored(blocks.file, (experts, count * 32, outputs), torch.bfloat16, read, _FORMAT)
 
 
-def reader(config: dict[str, Any]) -> Join:
-    """This quantization_config has nothing to check."""
-    return _join
-
-
-def _join(tensors: dict[str, Stored], metadata: Mapping[str, str]) -> None:
+def join(tensors: dict[str, Stored], metadata: Mapping[str, str]) -> None:
     """Replace each pair of blocks and scales in `tensors` by one packed weight."""
     for name in [key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks")]:
         tensors[name] = _packed(tensors, name)
@@ -51,14 +46,14 @@ def write(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
     tensors = {}
     for name, tensor in (unloaded_tensors(model) | state).items():
         if isinstance(tensor, MXTensor) != name.endswith(_EXPERTS):
-            raise ValueError(f"it packs the experts and nothing else, unlike this model's {name}")
+            raise ValueError(f"it packs all the experts and nothing else, unlike this model's {name}")
         if not isinstance(tensor, MXTensor):
             tensors[name] = tensor
             continue
         qdata, scale, _, format, length = tensor.packed
         is_mxfp4 = Format(scale_rounding=format.scale_rounding) == format
         if not is_mxfp4 or tensor.activations or length % 32 or tensor.axis != 1:
-            raise ValueError(f"it holds weight-only MXFP4 in whole blocks of 32, unlike {name} ({format.spec})")
+            raise ValueError(f"it holds only MXFP4 in whole blocks of 32, with dense activations, unlike {name}")
         if not scale.is_meta and (scale == 255).any():
             raise ValueError(f"it has no NaN, and {name} does")
         tensors |= {f"{name}_blocks": qdata.unflatten(-1, (length // 32, 16)), f"{name}_scales": scale}

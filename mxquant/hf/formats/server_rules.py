@@ -32,6 +32,11 @@ class ServerLayers:
             elif tensor.dim() == 3 and (match := _STACK.fullmatch(name)):  # Servers ask about its first expert.
                 self.weights[f"{match[1]}.experts.0.gate_proj"] = tensor
         self.packed = {layer: weight for layer, weight in self.weights.items() if isinstance(weight, MXTensor)}
+        self.schemes = {
+            name.removesuffix(".weight"): schemes_of(name, tensor)
+            for name, tensor in sorted(published.items())
+            if isinstance(tensor, MXTensor)
+        }
         self._groups: dict[tuple[str, ...], list[str]] = defaultdict(list)  # by the config's names for the whole group
         for layer in self.weights:
             if match := _EXPERT.fullmatch(layer):
@@ -53,26 +58,11 @@ class ServerLayers:
                 entries.update(names)
         return entries
 
-    def why_misread(self) -> str | None:
-        """Which NVFP4 layers of one fused matrix differ in their tensor scales, if any. vLLM only logs that."""
-        first: dict[tuple[str, ...], str] = {}
-        for layer, weight in self.packed.items():
-            if weight.tensor_scale is None:
-                continue
-            other = first.setdefault(fused_names(layer), layer)
-            if not same_values(_divisor(self.packed[other]), _divisor(weight)):
-                return (
-                    f"{other} and {layer} have different NVFP4 tensor scales, and vLLM would apply one of them to both "
-                    "(they get one scale if the dense model is quantized in one call)"
-                )
-        return None
-
     def why_mixed(self) -> str | None:
         """Which layers a server builds as one, although they are stored in different ways, if any."""
-        schemes = {layer: schemes_of(f"{layer}.weight", weight) for layer, weight in self.packed.items()}
         for first, *others in self._groups.values():
             for other in others:
-                if schemes.get(first) != schemes.get(other):
+                if self.schemes.get(first) != self.schemes.get(other):
                     return f"they fuse {first} with {other}, so both must be dense or have one format"
         return None
 
@@ -88,11 +78,8 @@ class ServerLayers:
             format = weight.format
             if format.element.bits == 6:
                 return f"they have no MXFP6, the format of {layer}"
-            if (
-                format.row_scaled
-                and _EXPERT.fullmatch(layer)
-                and not (format.scale_type == "row" and weight.activations)
-            ):
+            supported = format.scale_type == "row" and weight.activations
+            if format.row_scaled and not supported and _EXPERT.fullmatch(layer):
                 return f"they need row scales and quantized activations for FP8 experts, such as {layer}"
         return None
 
@@ -101,8 +88,14 @@ class ServerLayers:
         return next(filter(_TOWER.search, self.packed), None)
 
 
-def _divisor(weight: MXTensor) -> Tensor:
-    """The weight_global_scale that a checkpoint stores."""
-    assert weight.tensor_scale is not None
-    scale = weight.tensor_scale.flatten()[0]
-    return scale if weight.format.reciprocal else scale.reciprocal()
+def why_misread(tensors: Mapping[str, Tensor]) -> str | None:
+    """Which NVFP4 layers of one fused matrix differ in their stored tensor scales, if any. vLLM only logs that."""
+    scales = {name.rpartition(".")[0]: t for name, t in tensors.items() if name.endswith(".weight_global_scale")}
+    first: dict[tuple[str, ...], str] = {}
+    for layer, scale in scales.items():
+        if not same_values(scales[other := first.setdefault(fused_names(layer), layer)], scale):
+            return (
+                f"{other} and {layer} have different NVFP4 tensor scales, and vLLM would apply one of them to both "
+                "(they get one scale if the dense model is quantized in one call)"
+            )
+    return None

@@ -59,10 +59,3 @@ def _initializes_without(model: Any, layers: set[str]) -> bool:
         except AttributeError:
             return False
     return True
-
-
-def narrowed_weight(model: Any, state: dict[str, Tensor]) -> str | None:
-    """A weight that is kept in float32, such as T5's `wo`, but that expanding would cast to the model's dtype."""
-    if model.dtype == torch.float32:
-        return None
-    return next((name for name, t in state.items() if name.endswith(".weight") and t.dtype == torch.float32), None)

@@ -23,7 +23,4 @@ class Export(NamedTuple):
     reason: str | None = None  # why the default format was passed over
     settings: Mapping[str, Any] = {}  # entries of config.json that replace the model's own
     notes: tuple[str, ...] = ()  # what the user must know before handing the checkpoint to another tool
-    # The default format must suit transformers. One that the user names must suit servers, as it may be for them.
-    misread_by_transformers: str | None = None  # why stock transformers would get wrong weights, if it would
-    misread_by_servers: str | None = None  # why vLLM would
     write_file: Callable[[Path], None] | None = None  # set, in place of the contents, if the format is a single file

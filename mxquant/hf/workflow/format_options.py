@@ -33,15 +33,15 @@ class FormatOptions:
         Rules(self.config)  # This raises for anything but a config or a recipe.
         check_choice("head", head, (None, "dense", *ELEMENTS))
         self.format, self._bits, self._max_bytes, self._head = format, bits, max_bytes, head
-        self._row, self._skip = FORMATS[format or "mxquant"], [skip] if isinstance(skip, str) else list(skip)
+        self._row = FORMATS[format or "mxquant"]
+        self._skip = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
+        if not all(isinstance(pattern, str) for pattern in self._skip):
+            raise TypeError(f"skip must be a pattern or a list of patterns, such as 'down_proj', not {skip!r:.60}")
         self.has_budget = bits is not None or max_bytes is not None
-        self._budget_fields: Any = {name: getattr(self.config, name, None) for name in ("activation_dtype", "hadamard")}
-        if self.has_budget and (
-            not isinstance(self.config, MXConfig) or self.config != MXConfig(**self._budget_fields)
-        ):
-            raise ValueError(
-                "a budget chooses each layer's format, so config may set only activation_dtype and hadamard"
-            )
+        given = self.config if isinstance(self.config, MXConfig) else MXConfig()
+        self._budget_fields: Any = {"activation_dtype": given.activation_dtype, "hadamard": given.hadamard}
+        if self.has_budget and self.config != MXConfig(**self._budget_fields):
+            raise ValueError("a budget chooses the formats, so config may set only activation_dtype and hadamard")
 
     def recipe(self, model: Any) -> FqnToConfig:
         """The recipe without a budget, or with one, the recipe of the smallest formats. The model may be empty."""
@@ -50,14 +50,16 @@ class FormatOptions:
         firsts = {target.fqn: next(iter(options_for(target)), None) for target in targets}
         return recipe_of({fqn: config for fqn, config in firsts.items() if config})
 
-    def recipe_within_budget(self, model: Any, batches: Iterable[Any]) -> FqnToConfig:
-        """An impossible budget is refused before `batches` is read."""
+    def recipe_within_budget(self, model: Any, batches: Callable[[], Iterable[Any]]) -> FqnToConfig:
+        """An impossible budget is refused before `batches` is called."""
         header = _HEADER_BYTES * len(list(model.parameters()))
         return budget.choose(model, batches, self._bits, self._max_bytes, self._options(model), header)
 
     def _options(self, model: Any) -> Callable[[Target], budget.Options]:
         """A function that gives the configs from which a weight's is chosen, smallest first."""
-        heads, skipped, filter_fn = budget.head_and_embedding(model), self._skipped(model), self._row.filter_fn
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        skipped = {name for pattern in self._skip for name in _skipped_by(pattern, names)}
+        heads, filter_fn = budget.head_and_embedding(model), self._row.filter_fn
         configs = {t.fqn: t.config for t in plan(model, None, self.config, model.all_tied_weights_keys).targets}
 
         def options_for(target: Target) -> budget.Options:
@@ -77,23 +79,21 @@ class FormatOptions:
 
         return options_for
 
-    def _skipped(self, model: Any) -> set[str]:
-        names, skipped = [name for name, _ in model.named_parameters(remove_duplicate=False)], set()
-        for pattern in self._skip:
-            if not (found := [name for name in names if _matches(pattern, name)]):
-                example = names[len(names) // 2].removesuffix(".weight")
-                raise ValueError(
-                    f"skip={pattern!r} matches no layer. Give one or more whole parts of a name such as {example}, "
-                    "with * for any text; or 're:' and a regular expression for a whole name"
-                )
-            skipped.update(found)
-        return skipped
 
-
-def _matches(pattern: str, fqn: str) -> bool:
-    if not pattern.startswith("re:"):
-        return fnmatch.fnmatchcase(f".{fqn}.", f"*.{pattern.strip('.')}.*")
-    try:
-        return any(re.fullmatch(pattern[3:], name) for name in (fqn, fqn.rpartition(".")[0]))
-    except re.error as error:
-        raise ValueError(f"skip={pattern!r} is not a valid regular expression: {error}") from None
+def _skipped_by(pattern: str, names: list[str]) -> list[str]:
+    """The parameters that one pattern of `skip` leaves dense."""
+    if pattern.startswith("re:"):
+        try:
+            regex = re.compile(pattern[3:])
+        except re.error as error:
+            raise ValueError(f"skip={pattern!r} is not a valid regular expression: {error}") from None
+        found = [name for name in names if regex.fullmatch(name) or regex.fullmatch(name.rpartition(".")[0])]
+    else:
+        found = [name for name in names if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
+    if not found:
+        example = names[len(names) // 2].removesuffix(".weight")
+        raise ValueError(
+            f"skip={pattern!r} matches no layer. Give one or more whole parts of a name such as {example}, "
+            "with * for any text; or 're:' and a regular expression for a whole name"
+        )
+    return found

@@ -1,9 +1,10 @@
 """`hf.quantize`: plain rounding, or choosing formats, calibrating and distilling."""
 
 import copy
+import functools
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from mxquant._pickling import picklable
 from mxquant.accuracy.distill import DistillSummary, distill_
 from mxquant.accuracy.gptq import gptq_
+from mxquant.formats import format_title
 from mxquant.hf import formats
 from mxquant.hf.folder.location import HUB_OPTIONS
 from mxquant.hf.folder.source import remember
@@ -140,60 +142,36 @@ def quantize(
 
 def run(source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None) -> Any:
     """`quantize`, from checked arguments."""
-    _check_format(source, options)
+    _check_format(source, options, calibration.needs_text(options))
     recipe_for = options.recipe
-
-    def rounded() -> Any:
-        """The plainly rounded model. Before long work, a trial export finds what the meta model could not show."""
-        model = source.rounded(recipe_for, options.config)
-        if _can_refuse(options) and calibration.needs_text(options):
-            formats.export(model, options.format, source.tokenizer if formats.is_file(options.format) else None)
-        return model
-
     if options.has_budget:
-
-        def batches() -> Iterator[Any]:
-            if _can_refuse(options):
-                rounded()
-            yield from source.batches(text, tokens.CHOOSING_TOKENS, length=tokens.CHOOSING_LENGTH)
-
-        recipe = options.recipe_within_budget(source.dense, batches())
+        batches = functools.partial(source.batches, text, tokens.CHOOSING_TOKENS, length=tokens.CHOOSING_LENGTH)
+        recipe = options.recipe_within_budget(source.dense, batches)
         recipe_for = lambda _: recipe  # type: ignore[assignment]  # noqa: E731
     distillation = None
     if calibration.gptq and not calibration.distill:
-        if _can_refuse(options):
-            rounded()
         calibration_batches = source.batches(text, calibration.tokens)
         # The copy shares the dense weights, and gptq_ replaces them in the copy alone.
         model = copy.deepcopy(source.dense, {id(weight): weight for weight in source.dense.parameters()})
         remember(model, source.checkpoint, source.trust_remote_code)
         weights: Summary = gptq_(model, recipe_for(model), calibration_batches)
     else:
-        model = rounded().to(source.device)
+        model = source.rounded(recipe_for, options.config).to(source.device)
         weights = model.hf_quantizer.summary
     if calibration.distill:  # It rounds every weight as gptq_ does, so running that first would add nothing.
         distillation = distill_(model, source.dense, source.batches(text, calibration.tokens, length=tokens.WINDOW))
-    model.quantization_summary = QuantizationSummary(weights, distillation, _count(model) if options.has_budget else {})
+    counts = Counter(format_title(weight.format) for weight in model.parameters() if isinstance(weight, MXTensor))
+    chosen = dict(counts.most_common()) if options.has_budget else {}
+    model.quantization_summary = QuantizationSummary(weights, distillation, chosen)
     return model
 
 
-def _can_refuse(options: FormatOptions) -> bool:
-    return options.format not in (None, "mxquant")
-
-
-def _check_format(source: SourceModel, options: FormatOptions) -> None:
-    """Raise if the format cannot hold the result, as far as a model on the meta device shows."""
-    if _can_refuse(options) and not formats.is_file(options.format) and not source.checkpoint.is_packed:
-        empty = source.empty()
-        if options.format and quantize_(empty, options.recipe(empty)).quantized:
+def _check_format(source: SourceModel, options: FormatOptions, calibrates: bool) -> None:
+    """Raise if the format cannot hold the result."""
+    if options.format in (None, "mxquant") or source.checkpoint.is_packed:
+        return
+    if not formats.is_file(options.format):
+        if quantize_(empty := source.empty(), options.recipe(empty)).quantized:
             formats.check(empty, options.format)
-
-
-def _count(model: Any) -> dict[str, int]:
-    """How many weights have each format, the most common one first."""
-
-    def name(weight: MXTensor) -> str:
-        kind = ("NV" if weight.format.scale_type == "e4m3" else "MX") + weight.elem_dtype.partition("_")[0].upper()
-        return f"{kind} in blocks of {weight.block_size}"
-
-    return dict(Counter(name(weight) for weight in model.parameters() if isinstance(weight, MXTensor)).most_common())
+    elif calibrates:
+        formats.export(source.rounded(options.recipe, options.config), options.format, source.tokenizer)
