@@ -195,7 +195,7 @@ def test_the_command_refuses_before_it_reads_a_weight(hf, tmp_path, monkeypatch,
     tiny("granitemoe").save_pretrained(tmp_path / "dense")
     command = ["quantize", str(tmp_path / "dense"), str(tmp_path / "out"), "--format", CT]
     with monkeypatch.context() as patch:
-        patch.setattr(hf.models.loading._Slice, "__getitem__", lambda *_: pytest.fail("a weight was read"))
+        patch.setattr("mxquant.checkpoint.stored.Stored.__getitem__", lambda *_: pytest.fail("a weight was read"))
         assert cli.main([*command, "--elem-dtype", "fp6_e2m3"]) == 1
     assert "no MXFP6" in capsys.readouterr().err
     assert cli.main([*command, "--nvfp4"]) == 0
