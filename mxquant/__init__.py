@@ -7,7 +7,7 @@ exported programs. The public names are imported on first use, because most need
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mxquant import _listeners, _pickling, ops, wire  # noqa: F401
+from mxquant import _pickling, ops, wire  # noqa: F401
 
 if TYPE_CHECKING:
     from mxquant.accuracy.budget import choose_formats as choose_formats
@@ -41,9 +41,6 @@ _HOMES = {
     "save": "checkpoint",
 }
 _SUBMODULES = ("comm", "hf", "interop", "wire")
-
-_listeners.LISTENERS["transformers.modeling_utils", "PreTrainedModel"] = "mxquant.hf.models.plugin:update_quantizer"
-_listeners.WRAPPERS["peft"] = "mxquant.hf.adapters.layers"
 
 if not TYPE_CHECKING:  # Type checkers read the imports above, and so still catch a misspelt name.
     __all__ = list(_HOMES)

@@ -5,12 +5,9 @@ error at its first use. Handlers for torch's private ops need no entry: they are
 """
 
 import contextlib
-import fnmatch
 import functools
-import inspect
 import operator
 import pkgutil
-import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -180,36 +177,6 @@ def intercept(name: str, handler: Callable[..., Any]) -> None:
         return original.call_boxed(keys, *args) if result is NotImplemented else result
 
     _aten_library.impl(name, kernel, "PythonTLSSnapshot", with_keyset=True)
-
-
-@functools.lru_cache(maxsize=4096)
-def _matches(module: str, function: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatchcase(f"{module}:{function}", pattern) for pattern in patterns)
-
-
-def called_from(*patterns: str) -> bool:
-    """Whether a function on the call stack matches one of the glob patterns, each of the form `module:function`."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return any(_matches(frame.f_globals.get("__name__"), frame.f_code.co_name, patterns) for frame in frames)
-
-
-def is_sharding() -> bool:
-    """Whether FSDP2, DTensor or a distributed checkpoint is cutting, padding or staging a tensor.
-
-    torch has no hook for these steps. None of the modules named here runs a model's own code.
-    """
-    return called_from(
-        "torch.distributed.fsdp._fully_shard._fsdp_param:*",
-        "torch.distributed.tensor.placement_types:*",
-        "torch.distributed.tensor._collective_utils:*",
-        "torch.distributed._state_dict_utils:*",
-        "torch.distributed.checkpoint.*",
-    )
-
-
-def is_replicating() -> bool:
-    """Whether DDP or DataParallel is broadcasting a module's parameters or buffers."""
-    return called_from("torch.distributed.utils:_sync_params_and_buffers", "torch.nn.parallel.*:*broadcast_coalesced")
 
 
 # The attributes in which a module keeps these. The public accessors are too slow to call for every token.

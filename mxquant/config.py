@@ -11,6 +11,7 @@ from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig, register_quantize_module_handler
 from mxquant.formats import ELEMENTS, Format, block_format, check_choice, element_name
 from mxquant.tensor import MXTensor
+from mxquant.tensor.labels import update_labels
 
 
 class _Config(AOBaseConfig):
@@ -143,4 +144,5 @@ def _transform(module: nn.Module, config: WeightConfig, *, parameter_name: str =
     for name, axis in axes.items():
         if not isinstance(weight := getattr(module, name), MXTensor):
             setattr(module, name, nn.Parameter(quantize_weight(weight, config, axis), requires_grad=False))
+    update_labels(module)
     return module

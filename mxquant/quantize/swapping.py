@@ -16,6 +16,7 @@ from mxquant.quantize.choosing import ALREADY_QUANTIZED, FilterFn, Target, disti
 from mxquant.quantize.recipes import ConfigOrRecipe
 from mxquant.quantize.summary import Summary, model_bytes, summarize
 from mxquant.tensor import MXTensor
+from mxquant.tensor.labels import update_labels
 
 
 def quantize_(model: nn.Module, config: AOBaseConfig, filter_fn: FilterFn | None = None) -> Summary:
@@ -101,6 +102,7 @@ def weights_changed(model: nn.Module) -> None:
         # TransformerEncoder checks only its first layer before switching to nested tensors, which packed layers refuse.
         if isinstance(module, nn.TransformerEncoder) and has_packed_weights(module):
             module.use_nested_tensor = False
+    update_labels(model)
     _listeners.announce(model)
 
 

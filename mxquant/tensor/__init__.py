@@ -1,24 +1,14 @@
 """MXTensor. `mxtensor` defines the class, and importing each of the other modules registers its share of the ops."""
 
 from mxquant import _listeners
-from mxquant.tensor import (  # noqa: F401
-    attention,
-    calls,
-    copies,
-    fallback,
-    frozen,
-    offloading,
-    products,
-    sharding,
-    views,
-    writes,
-)
+from mxquant.tensor import attention, calls, copies, fallback, frozen, products, views, writes  # noqa: F401
 from mxquant.tensor.decoded import DecodedView
 from mxquant.tensor.dispatch import packed_only
+from mxquant.tensor.integrations import offloading, sharding  # noqa: F401
 from mxquant.tensor.labels import Label
 from mxquant.tensor.mxtensor import MXTensor, cast, from_fields, tie_key, wrap
 from mxquant.tensor.simulation import fake_quantize
 
-_listeners.watch_wrappers(MXTensor)
+_listeners.watch_peft(MXTensor)
 
 __all__ = ["DecodedView", "Label", "MXTensor", "cast", "fake_quantize", "from_fields", "packed_only", "tie_key", "wrap"]

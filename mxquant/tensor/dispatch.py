@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from mxquant._torch_private import called_from, no_subclass_functions
+from mxquant._torch_private import no_subclass_functions
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
@@ -67,12 +67,6 @@ def check_may_decode(func: Any, detail: str) -> None:
 
 
 def unsupported(func: Any, detail: str = "") -> NotImplementedError:
-    if called_from("accelerate.utils.offload:offload_weight"):
-        return NotImplementedError(
-            "accelerate writes offloaded weights as numpy arrays, which cannot hold an MXTensor. Use "
-            "mxquant.hf.load(name, device_map={'': 'disk'}, offload_folder=folder); or torch.save the state dict, and "
-            "call accelerate.cpu_offload(model, state_dict=torch.load(file, mmap=True))"
-        )
     return NotImplementedError(
         f"MXTensor does not support {func}{detail and ' ' + detail}; call dequantize() for a dense tensor first"
     )

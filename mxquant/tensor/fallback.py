@@ -39,8 +39,7 @@ def _warn_decoded(name: Any, *tensors: Tensor) -> None:
     """Warn that `name` needed the dense values, once for a tensor and all its views."""
     check_may_decode(name, "on packed values")
     storages = [_qdata(t).untyped_storage() for t in tensors]
-    is_new = not any(storage in _warned for storage in storages)
-    if is_new and not _torch_private.called_from("peft.tuners.lora.dora:*"):  # DoRA decodes any quantized weight.
+    if not any(storage in _warned for storage in storages):
         warnings.warn(
             f"{name} has no packed form, so an MXTensor was dequantized for it, which costs the time and memory of a "
             "dense tensor on each call; call dequantize() yourself to do that once, and without this warning",
@@ -85,7 +84,7 @@ def _run_on_dense_values(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     targets = _written_arguments(func, args, kwargs)
     if name != "copy_":
         for target in targets:
-            check_frozen(func, target)
+            check_frozen(target)
     if name.startswith("_foreach_") and name.endswith("_") and len(args[0]) > 1:
         # One at a time, so that each step sees the earlier writes to its aliases, and one target is dense at once.
         for i in range(len(args[0])):
@@ -110,7 +109,7 @@ def _decode_run_and_write(func: Any, name: str, targets: dict[int, Tensor], args
         if values[key].shape != target.shape:
             raise unsupported(func, f"with an output of shape {tuple(target.shape)}, which it would resize")
         unchanged = writes.equal_or_nan(values[key], to_dense(target)) if is_partial else None
-        writes.write(target, values[key], keep=unchanged)
+        writes.write(target, values[key], keep=unchanged, is_update=name not in ("copy_", "fill_"))
     originals = {id(values[key]): target for key, target in targets.items()}
     return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result) if targets else result
 

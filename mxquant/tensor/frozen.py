@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from mxquant import _torch_private
 from mxquant.tensor.dispatch import overrides
 from mxquant.tensor.mxtensor import MXTensor
 
@@ -21,22 +20,10 @@ def refuse_training(*_: Any) -> NoReturn:
     )
 
 
-def check_frozen(func: Any, t: Tensor) -> None:
-    """Raise if the in-place op `func` is a trained update to `t`, most of which rounding would silently undo."""
-    # Under FSDP an optimizer steps the shard inside a DTensor, and only the DTensor has requires_grad.
-    is_step = _torch_private.called_from("torch.optim.*:_*_tensor_*", "torch.optim.*:_fused_*")
-    if is_step or (t.requires_grad and t.is_leaf) or getattr(t, "_is_trainable_data", False):
+def check_frozen(t: Tensor) -> None:
+    """Raise if `t`, which an in-place op is about to update, is being trained."""
+    if (t.requires_grad and t.is_leaf) or getattr(t, "_is_trainable_data", False):
         refuse_training()
-    check_not_merging(func)
-
-
-def check_not_merging(func: Any) -> None:
-    """Raise if PEFT merges by this write. LoRA's layers do not come here: `hf.adapters` rounds their updates."""
-    if _torch_private.called_from("peft.tuners.*:merge", "peft.tuners.*:unmerge"):
-        raise NotImplementedError(
-            f"this adapter cannot be merged into a packed weight, since rounding after {func} would undo most of it; "
-            "call mxquant.dequantize_(model) first"
-        )
 
 
 @overrides(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]

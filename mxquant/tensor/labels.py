@@ -1,7 +1,4 @@
-"""What `print(model)` says of packed weights: `Linear(in_features=64, out_features=8, bias=True, weight=mxfp4)`.
-
-A module has a `Label` as its own `extra_repr` for as long as it has a packed parameter, however that got there.
-"""
+"""What `print(model)` says of packed weights: `Linear(in_features=64, out_features=8, bias=True, weight=mxfp4)`."""
 
 import functools
 import weakref
@@ -21,47 +18,28 @@ class Label:
     def __init__(self, module: nn.Module | None) -> None:
         # The module holds this object, and its weights should be freed without the garbage collector.
         self._module = (lambda: None) if module is None else weakref.ref(module)
-        for cls in type(module).__mro__:
-            if cls.__name__ == "Conv1D" and "__repr__" in vars(cls):
-                _show_labels(cls)
 
     def __call__(self) -> str:
         module = self._module()  # None in a shallow copy that has outlived the original
         return "" if module is None else ", ".join(filter(None, [type(module).extra_repr(module), *_formats(module)]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _pickling.rebuild_label, (self._module(),)
+        if (module := self._module()) is None or _formats(module):
+            return _pickling.rebuild_label, (module,)
+        return functools.partial, (type(module).extra_repr, module)  # A dense model must unpickle without mxquant.
 
 
-def _packed(module: nn.Module) -> dict[str, MXTensor]:
-    return {name: weight for name, weight in own_parameters(module).items() if isinstance(weight, MXTensor)}
+def update_labels(model: nn.Module) -> None:
+    """Give a Label to each module that has a packed parameter, and take it from the others."""
+    for module in model.modules():
+        if _formats(module):
+            vars(module)["extra_repr"] = Label(module)
+        elif isinstance(module.extra_repr, Label):
+            del module.extra_repr
 
 
 def _formats(module: nn.Module) -> list[str]:
-    packed = _packed(module)
+    packed = {name: weight for name, weight in own_parameters(module).items() if isinstance(weight, MXTensor)}
     activations = dict.fromkeys(weight.activations.elem_dtype for weight in packed.values() if weight.activations)
     fields = [f"{name}={format_name(weight.format)}" for name, weight in packed.items()]
     return fields + [f"activations={elem_dtype}" for elem_dtype in activations]
-
-
-@functools.cache
-def _show_labels(cls: Any) -> None:
-    """transformers' Conv1D never calls `extra_repr`, so its `__repr__` is wrapped. Dense layers print as before."""
-    original = cls.__repr__
-
-    @functools.wraps(original)
-    def with_formats(module: nn.Module) -> str:
-        text, fields = original(module), _formats(module)
-        return f"{', '.join([text.removesuffix(')'), *fields])})" if fields else text
-
-    cls.__repr__ = with_formats
-
-
-def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-    if isinstance(parameter, MXTensor):
-        module.__dict__.setdefault("extra_repr", Label(module))
-    elif isinstance(module.__dict__.get("extra_repr"), Label) and _packed(module).keys() <= {name}:
-        del module.__dict__["extra_repr"]  # A model that is dense again must unpickle without mxquant.
-
-
-nn.modules.module.register_module_parameter_registration_hook(_on_registration)

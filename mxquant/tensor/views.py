@@ -16,6 +16,7 @@ from mxquant import _torch_private
 from mxquant.formats import Packed
 from mxquant.tensor.decoded import DecodedView
 from mxquant.tensor.dispatch import check_may_decode, implements, unsupported
+from mxquant.tensor.integrations.callers import SHARDING, called_by
 from mxquant.tensor.mxtensor import MXTensor, assemble
 
 aten = torch.ops.aten
@@ -128,7 +129,7 @@ def _slice(
     if last <= first:
         first = last = 0
     elif step != 1 or first % format.block_size or (last % format.block_size and last != length):
-        if t._takes_scale or _torch_private.is_sharding():  # A shard must be packed itself.
+        if t._takes_scale or called_by(SHARDING):  # A shard must be packed itself.
             raise unsupported("a shard", f"{first}:{last} of dimension {dim}, which cuts blocks of {t.block_size}")
         return None
     low, high = format.blocks(first), format.blocks(last)

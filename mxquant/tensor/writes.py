@@ -13,7 +13,6 @@ from mxquant.formats import DENSE_DTYPES, Format, Packed
 from mxquant.tensor.copies import same_axis_and_encoding, same_values
 from mxquant.tensor.decoded import DecodedView
 from mxquant.tensor.dispatch import implements, overrides
-from mxquant.tensor.frozen import check_not_merging
 from mxquant.tensor.mxtensor import MXTensor, to_dense
 
 aten = torch.ops.aten
@@ -72,7 +71,6 @@ def _copy_(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False
         new = source.packed.as_rowwise() if target.format.rowwise else source.packed.as_tensorwise()
         _store(target, new, non_blocking, target._takes_scale)
     else:
-        check_not_merging(func)
         _store(target, _requantize(to_dense(source).movedim(target.axis, -1), target.format), non_blocking)
     return target
 
@@ -83,7 +81,7 @@ def _foreach_copy_(func: Any, targets: list[Tensor], sources: list[Tensor], non_
         target.copy_(source, non_blocking)
 
 
-def write(target: Any, values: Tensor, keep: Tensor | None = None) -> None:
+def write(target: Any, values: Tensor, keep: Tensor | None = None, is_update: bool = False) -> None:
     """Quantize dense `values` into an MXTensor or a DecodedView. Where `keep` is True, no value may change."""
     if target.is_meta:
         return
@@ -105,7 +103,19 @@ def write(target: Any, values: Tensor, keep: Tensor | None = None) -> None:
                 f"this part of a {target.format.spec} tensor shares a scale with other values, which the write would "
                 "change; write to a dequantize() of the whole tensor, and copy_() that back"
             )
+    if is_update and _torch_private.is_plain(values):
+        _check_keeps_change(target, values, ops.dequantize(new, target.dtype, target.axis))
     _store(target, new)
+
+
+def _check_keeps_change(target: MXTensor, wanted: Tensor, rounded: Tensor) -> None:
+    old = target.dequantize().float()
+    change = wanted - old
+    if ((rounded - old) * change).sum() < change.square().sum() / 2:
+        raise NotImplementedError(
+            f"rounding to {target.format.spec} would undo most of this write, so packed weights are not trainable and "
+            "take no small updates; call mxquant.dequantize_(model) first, and quantize_ again afterwards"
+        )
 
 
 def _with_kept_blocks(new: Packed, old: Packed, keep: Tensor) -> Packed:

@@ -207,7 +207,11 @@ def test_other_methods_merge_or_refuse(peft):
     assert snapshot(peft.get_peft_model(model, peft.VeraConfig(r=4)).merge_and_unload()) == before
     assert_merges(peft.get_peft_model(quantized(INT8), peft.VeraConfig(r=4, init_weights=False)))
     for config in peft.LoHaConfig(target_modules=["q_proj"]), peft.IA3Config():
-        before = snapshot(model := peft.get_peft_model(quantized(INT8), config))
+        model = peft.get_peft_model(quantized(INT8), config)
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data += 1e-4  # a short training run
+        before = snapshot(model)
         with pytest.raises((NotImplementedError, TypeError), match="dequantize_"):
             model.merge_and_unload()
         assert snapshot(model) == before

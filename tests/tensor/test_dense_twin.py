@@ -159,6 +159,9 @@ class DenseTwin(RuleBasedStateMachine):
                 assert "shares a scale" in str(error)
                 assert mask is not None or not isinstance(t, MXTensor) or t.format.scale_type != "e8m0"
                 return
+            except NotImplementedError as error:
+                assert "would undo most of this write" in str(error)
+                return
             got = values(t)
             if type(t) is torch.Tensor:
                 assert torch.equal(got, wanted)

@@ -115,6 +115,16 @@ Sequential(
     assert [repr(each) for each in copies] == [text, text]
 
 
+def test_torchaos_quantize_labels_layers_and_a_model_made_dense_by_hand_unpickles_without_mxquant():
+    from torchao.quantization import quantize_ as torchao_quantize_
+
+    torchao_quantize_(model := nn.Sequential(nn.Linear(64, 8)), MXConfig())
+    assert "weight=mxfp4" in repr(model)
+    model[0].weight = nn.Parameter(model[0].weight.dequantize())
+    assert b"mxquant" not in (stored := pickle.dumps(model))
+    assert repr(pickle.loads(stored)) == repr(model) == repr(nn.Sequential(nn.Linear(64, 8)))
+
+
 def test_a_label_does_not_keep_its_module_alive():
     model = mixed_model()
     layer = weakref.ref(model[1])
@@ -129,7 +139,7 @@ def test_a_label_does_not_keep_its_module_alive():
 @pytest.mark.parametrize(
     "kind, line",
     [
-        ("gpt2", "(c_attn): Conv1D(nf=192, nx=64, weight=mxfp4)"),
+        ("llama", "(q_proj): Linear(in_features=64, out_features=64, bias=False, weight=mxfp4)"),
         ("mixtral", "gate_up_proj=mxfp4, down_proj=mxfp4"),
         ("gpt_oss", "GptOssExperts(gate_up_proj=mxfp4, down_proj=mxfp4)"),
     ],

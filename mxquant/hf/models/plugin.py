@@ -29,6 +29,7 @@ from mxquant.quantize import Summary, dequantize_
 from mxquant.quantize.recipes import ConfigOrRecipe
 from mxquant.quantize.swapping import has_packed_weights
 from mxquant.tensor import MXTensor
+from mxquant.tensor.labels import update_labels
 
 METHOD = "mxquant"
 # prepare_model_for_kbit_training has a fixed list of methods. For any other, it makes the model float32 and leaves
@@ -199,6 +200,7 @@ class Quantizer(HfQuantizer):
         for weight in model.parameters():
             if isinstance(local_part(weight), MXTensor):
                 weight.requires_grad_(False)
+        update_labels(model)
         model.quantization_method = _METHOD_FOR_PEFT
         used = [c for c in model._weight_conversions if not isinstance(getattr(c, "operations", [0])[0], _MapWeights)]
         self.conversions = model._weight_conversions = used or None  # None stands for the architecture's usual ones.

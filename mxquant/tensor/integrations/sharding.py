@@ -1,7 +1,7 @@
 """What FSDP2, DDP and torch.distributed.checkpoint need of an MXTensor.
 
 A shard, cut along dimension 0, is an MXTensor itself. FSDP gathers its packed parts, and a checkpoint stores it as
-`torch.save` would. Where that needs an op to act unlike a dense tensor's, it does so only when torch's own code calls.
+`torch.save` would. Where that needs an op to act unlike a dense tensor's, it does so only for those in `callers`.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from torch import Tensor
 from mxquant import _torch_private
 from mxquant.formats import Packed
 from mxquant.tensor.dispatch import implements, overrides, unsupported
+from mxquant.tensor.integrations.callers import FSDP_INIT, MATERIALIZING, REPLICATING, SHARDING, STAGING, called_by
 from mxquant.tensor.mxtensor import MXTensor, assemble
 
 aten = torch.ops.aten
@@ -31,7 +32,7 @@ def _factory(func: Any, t: MXTensor, size: Sequence[int] | None = None, **option
     """Packed zeros for sharding and `Module.to_empty`, which allocate weights this way. Others get a dense tensor."""
     size = t.shape if size is None else size
     fits = len(size) == t.dim() and options.get("dtype") in (None, t.dtype)
-    if fits and (_torch_private.is_sharding() or _torch_private.called_from("torch.nn.modules.module:to_empty")):
+    if fits and called_by(SHARDING | STAGING | MATERIALIZING):
         return _packed_zeros(t, size, options.get("device"))
     return NotImplemented
 
@@ -39,13 +40,13 @@ def _factory(func: Any, t: MXTensor, size: Sequence[int] | None = None, **option
 @overrides(Tensor.is_contiguous)
 def _is_contiguous(func: Any, t: MXTensor, *args: Any, **kwargs: Any) -> bool:
     """FSDP refuses transposed parameters, but the parts that it gathers do not depend on the dense strides."""
-    return func(t, *args, **kwargs) or _torch_private.called_from("torch.distributed.fsdp.*:_init_sharded_param")
+    return func(t, *args, **kwargs) or called_by(FSDP_INIT)
 
 
 @overrides(Tensor.narrow)
 def _narrow(func: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Tensor:
     """FSDP and DTensor remove their padding this way. It is all zeros, so the cut may fall inside a block."""
-    if _torch_private.is_sharding():
+    if called_by(SHARDING):
         cut = dict(zip(("dim", "start", "length"), args, strict=False)) | kwargs
         if (cut["dim"], cut["start"]) == (0, 0) and 0 <= cut["length"] <= len(t):
             return _first_rows(t, cut["length"])
@@ -78,7 +79,7 @@ def _pad(func: Any, t: MXTensor, pad: Sequence[int], value: float = 0) -> MXTens
         return NotImplemented
     # New values that join an existing block or scale may not decode as zeros, if it is rotated or its scale is NaN.
     extends_scale = t.axis == 0 and (t.format.row_scaled or len(t) % t.block_size)
-    if (extends_scale or not len(t)) and not _torch_private.is_sharding():
+    if (extends_scale or not len(t)) and not called_by(SHARDING):
         return NotImplemented
     return _padded(t, len(t) + pad[-1]) if pad[-1] else t.clone()
 
@@ -209,7 +210,7 @@ def _all_parts(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _travels_as_bytes(tensors: Sequence[Tensor]) -> bool:
     """DDP starts by broadcasting all parameters, joined in buckets. A bucket with packed ones travels as bytes."""
-    return any(isinstance(t, MXTensor) for t in tensors) and _torch_private.is_replicating()
+    return any(isinstance(t, MXTensor) for t in tensors) and called_by(REPLICATING)
 
 
 def _flatten(tensors: Sequence[Tensor]) -> Tensor:

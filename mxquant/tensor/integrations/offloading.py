@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from mxquant._torch_private import is_sharding
 from mxquant.tensor.dispatch import overrides
+from mxquant.tensor.integrations.callers import STAGING, called_by
 from mxquant.tensor.mxtensor import MXTensor
 
 _UNMAPPED = 1 << 62  # No processor or GPU has memory at an address with this bit.
@@ -18,7 +18,7 @@ def _data_ptr(func: Any, t: MXTensor) -> int:
     This number identifies the packed bytes, but a kernel that reads it as dense values faults, as it does at 0.
     A distributed checkpoint still gets 0, by which it knows to stage the parts and not the wrapper's storage.
     """
-    address = 0 if is_sharding() else t.qdata.data_ptr()
+    address = 0 if called_by(STAGING) else t.qdata.data_ptr()
     return address and address | _UNMAPPED
 
 
