@@ -21,12 +21,15 @@ from mxquant.tensor.dispatch import (
 )
 from mxquant.tensor.frozen import check_frozen
 from mxquant.tensor.mxtensor import MXTensor, to_dense
+from mxquant.tensor.requantizing import equal_or_nan
 from mxquant.tensor.views import copy_strides
 
 _QUANTIZED = (MXTensor, DecodedView)
 
 # In-place ops that write to some elements only, by the start of their names.
 _PARTIAL_WRITES = ("index_", "_index_put", "masked_", "scatter_", "put_", "tril_", "triu_", "embedding_renorm_")
+# In-place ops whose new values are given, and not computed from the old ones.
+_ASSIGNMENTS = ("copy_", "fill_", "index_copy_", "index_fill_", "index_put_", "_index_put_impl_", "masked_fill_")
 
 _warned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -108,8 +111,8 @@ def _decode_run_and_write(func: Any, name: str, targets: dict[int, Tensor], args
     for key, target in targets.items():
         if values[key].shape != target.shape:
             raise unsupported(func, f"with an output of shape {tuple(target.shape)}, which it would resize")
-        unchanged = writes.equal_or_nan(values[key], to_dense(target)) if is_partial else None
-        writes.write(target, values[key], keep=unchanged, is_update=name not in ("copy_", "fill_"))
+        unchanged = equal_or_nan(values[key], to_dense(target)) if is_partial else None
+        writes.write(target, values[key], keep=unchanged, is_update=name not in _ASSIGNMENTS)
     originals = {id(values[key]): target for key, target in targets.items()}
     return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result) if targets else result
 

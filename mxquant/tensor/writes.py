@@ -1,37 +1,24 @@
 """Writes to an MXTensor. None changes a value outside its target: one that would is refused, before any byte moves."""
 
-import dataclasses
 import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mxquant import _torch_private, ops
-from mxquant.formats import DENSE_DTYPES, Format, Packed
+from mxquant.formats import DENSE_DTYPES, Packed
 from mxquant.tensor.copies import same_axis_and_encoding, same_values
 from mxquant.tensor.decoded import DecodedView
 from mxquant.tensor.dispatch import implements, overrides
 from mxquant.tensor.mxtensor import MXTensor, to_dense
+from mxquant.tensor.requantizing import requantize, with_parts
 
 aten = torch.ops.aten
 
 
-def equal_or_nan(a: Tensor, b: Tensor) -> Tensor:
-    """Elementwise equality under which NaN equals NaN."""
-    return (a == b) | (a.isnan() & b.isnan())
-
-
-def _requantize(x: Tensor, format: Format) -> Packed:
-    packed = ops.cast(x if x.dtype in DENSE_DTYPES else x.float(), dataclasses.replace(format, reciprocal=False))
-    if format.reciprocal and packed.tensor_scale is not None:
-        packed.tensor_scale.reciprocal_()
-    return packed._replace(format=format)
-
-
 def _store(target: MXTensor, new: Packed, non_blocking: bool = False, takes_scale: bool = False) -> None:
-    """Copy the bytes into the target's parts, which stay the same tensors in the same memory."""
+    """Copy new parts into the target's, which stay the same tensors in the same memory."""
     pairs: list[tuple[Tensor, Any]] = list(zip(target._parts(), new, strict=False))
     if target._borrows_scale and not takes_scale:
         # The last part, the row or tensor scale, must stay. Only zeros decode alike under another finite scale.
@@ -71,7 +58,7 @@ def _copy_(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False
         new = source.packed.as_rowwise() if target.format.rowwise else source.packed.as_tensorwise()
         _store(target, new, non_blocking, target._takes_scale)
     else:
-        _store(target, _requantize(to_dense(source).movedim(target.axis, -1), target.format), non_blocking)
+        write(target, to_dense(source))
     return target
 
 
@@ -82,7 +69,7 @@ def _foreach_copy_(func: Any, targets: list[Tensor], sources: list[Tensor], non_
 
 
 def write(target: Any, values: Tensor, keep: Tensor | None = None, is_update: bool = False) -> None:
-    """Quantize dense `values` into an MXTensor or a DecodedView. Where `keep` is True, no value may change."""
+    """Quantize dense `values` into an MXTensor or a DecodedView. `requantize` explains the other arguments."""
     if target.is_meta:
         return
     if isinstance(target, DecodedView):  # Write its whole source, and keep what lies outside the view.
@@ -92,45 +79,10 @@ def write(target: Any, values: Tensor, keep: Tensor | None = None, is_update: bo
         part.copy_(values)
         part_keep.fill_(False) if keep is None else part_keep.copy_(keep)
         target, values, keep = target.source, whole, whole_keep
-    new = _requantize(values.movedim(target.axis, -1), target.format)
-    if keep is not None and keep.any():
-        if keep.all():
-            return
-        keep, old = keep.movedim(target.axis, -1), target.packed
-        new = _with_kept_blocks(new, old, keep)
-        if not equal_or_nan(*(ops.dequantize(packed, torch.float32) for packed in (new, old)))[keep].all():
-            raise ValueError(
-                f"this part of a {target.format.spec} tensor shares a scale with other values, which the write would "
-                "change; write to a dequantize() of the whole tensor, and copy_() that back"
-            )
-    if is_update and _torch_private.is_plain(values):
-        _check_keeps_change(target, values, ops.dequantize(new, target.dtype, target.axis))
-    _store(target, new)
-
-
-def _check_keeps_change(target: MXTensor, wanted: Tensor, rounded: Tensor) -> None:
-    old = target.dequantize().float()
-    change = wanted - old
-    if ((rounded - old) * change).sum() < change.square().sum() / 2:
-        raise NotImplementedError(
-            f"rounding to {target.format.spec} would undo most of this write, so packed weights are not trainable and "
-            "take no small updates; call mxquant.dequantize_(model) first, and quantize_ again afterwards"
-        )
-
-
-def _with_kept_blocks(new: Packed, old: Packed, keep: Tensor) -> Packed:
-    """`new`, with the old bytes of each block (or scaled row) that is kept whole: a second cast could change it."""
-    format = old.format
-    if format.row_scaled:
-        kept = kept_bytes = keep.all(-1, keepdim=True) if format.scale_type == "row" else keep.all()
-    else:
-        padded = F.pad(keep, (0, -old.length % format.block_size), value=True)
-        kept = padded.unflatten(-1, (-1, format.block_size)).all(-1)
-        kept_bytes = kept.repeat_interleave(format.block_bytes, -1)
-    scale = old.scale if format.interleaved else old.scale.where(kept, new.scale)
-    if format.rowwise and old.tensor_scale is not None:
-        new = new._replace(tensor_scale=old.tensor_scale.where(keep.all(-1, keepdim=True), new.row_tensor_scales()))
-    return new._replace(qdata=old.qdata.where(kept_bytes, new.qdata), scale=scale)
+    values = values.detach().to(target.device, values.dtype if values.dtype in DENSE_DTYPES else torch.float32)
+    values, keep = values.movedim(target.axis, -1), None if keep is None else keep.movedim(target.axis, -1)
+    parts = requantize(target._parts(), target.format.spec, target.dtype, values, keep, is_update)
+    _store(target, with_parts(target.format, target._length, parts))
 
 
 @overrides(Tensor.data.__set__)  # type: ignore[attr-defined]

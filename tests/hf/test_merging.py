@@ -210,7 +210,7 @@ def test_other_methods_merge_or_refuse(peft):
         model = peft.get_peft_model(quantized(INT8), config)
         for weight in model.parameters():
             if weight.requires_grad:
-                weight.data += 1e-4  # a short training run
+                weight.data += 1e-3  # a short training run
         before = snapshot(model)
         with pytest.raises((NotImplementedError, TypeError), match="dequantize_"):
             model.merge_and_unload()

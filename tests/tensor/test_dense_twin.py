@@ -166,7 +166,8 @@ class DenseTwin(RuleBasedStateMachine):
             if type(t) is torch.Tensor:
                 assert torch.equal(got, wanted)
             elif isinstance(t, MXTensor) and mask is None:
-                assert torch.equal(got, cast(wanted, t.format, t.axis).dequantize())
+                unchanged = torch.allclose(wanted, twin, rtol=max(torch.finfo(t.dtype).eps, 1e-6), atol=0)
+                assert torch.equal(got, twin if unchanged else cast(wanted, t.format, t.axis).dequantize())
             else:
                 assert ((got == rounded) | ((got == twin) & (wanted == twin))).all()
             twin.copy_(got if mask is None else got.where(mask, twin))
