@@ -141,26 +141,6 @@ def to_torchao(t: MXTensor, *, is_swizzled_scales: bool = False) -> Tensor:
     return mx_tensor.MXTensor(qdata, scale, element, format.block_size, t.dtype, kernel, recipe, is_swizzled_scales)
 
 
-def _nvfp4_formats(t: Any) -> tuple[Format, Format | None, Tensor]:
-    top = t.qdata.new_ones((), dtype=torch.float32) if t.per_tensor_scale is None else t.per_tensor_scale.float()
-    if t.act_quant_kwargs is not None and not t.act_quant_kwargs.use_dynamic_per_tensor_scale:
-        raise ValueError(
-            "mxquant computes the tensor scale of activations on each call, but this tensor has a fixed one; "
-            "set its act_quant_kwargs to None to take the weight alone"
-        )
-    return _NVFP4, t.act_quant_kwargs and _NVFP4, top
-
-
-def _mx_formats(t: Any) -> tuple[Format, Format | None, None]:
-    recipe = t.act_quant_kwargs
-    activations = recipe and Format(
-        element_name(recipe.elem_dtype), recipe.block_size, "e8m0", recipe.scaling_mode.value
-    )
-    # torchao does not record how a weight's scales were rounded. Its configs round weights as they do activations.
-    rule = activations.scale_rounding if activations else "floor"
-    return Format(element_name(t.elem_dtype), t.block_size, "e8m0", rule), activations, None
-
-
 def from_torchao(t: Tensor) -> MXTensor:
     """Convert from torchao's tensor, with the same values and activation format.
 
@@ -179,7 +159,20 @@ def from_torchao(t: Tensor) -> MXTensor:
 
     if not isinstance(t, mx_tensor.MXTensor | nvfp4_tensor.NVFP4Tensor):
         raise TypeError(f"expected torchao's MXTensor or NVFP4Tensor, not {type(t).__module__}.{type(t).__name__}")
-    format, activations, tensor_scale = _mx_formats(t) if isinstance(t, mx_tensor.MXTensor) else _nvfp4_formats(t)
+    recipe: Any = t.act_quant_kwargs
+    if isinstance(t, mx_tensor.MXTensor):
+        # torchao does not record how a weight's scales were rounded. Its configs round weights as they do activations.
+        rule = recipe.scaling_mode.value if recipe else "floor"
+        activations = recipe and Format(element_name(recipe.elem_dtype), recipe.block_size, "e8m0", rule)
+        format, tensor_scale = Format(element_name(t.elem_dtype), t.block_size, "e8m0", rule), None
+    elif recipe and not recipe.use_dynamic_per_tensor_scale:
+        raise ValueError(
+            "mxquant computes the tensor scale of activations on each call, but this tensor has a fixed one; "
+            "set its act_quant_kwargs to None to take the weight alone"
+        )
+    else:
+        format, activations = _NVFP4, recipe and _NVFP4
+        tensor_scale = (t.qdata.new_ones(()) if t.per_tensor_scale is None else t.per_tensor_scale).float()
     qdata, scale = t.qdata.view(torch.uint8), t.scale.view(torch.uint8)
     # Only the strides say that torchao's blocks run down the columns.
     transposed = qdata.dim() > 1 and qdata.stride(-2) < qdata.stride(-1)

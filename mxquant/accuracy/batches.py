@@ -39,14 +39,14 @@ class Batch(NamedTuple):
         return ids if isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64) else None
 
     def rows(self, x: Tensor) -> Tensor:
-        """x as a matrix, without the rows of padding if it has a row for each token."""
+        """x as a matrix. If it has a row for each token, the rows of padding tokens are left out."""
         return _unpadded(x, self.masks)
 
     def output_rows(self, x: Tensor) -> Tensor:
         """`rows` for the model's output, where only the decoder's mask applies."""
         return _unpadded(x, self.masks[-1:])
 
-    def firsts(self, x: Tensor) -> Tensor | None:
+    def first_tokens(self, x: Tensor) -> Tensor | None:
         """Which of `rows(x)` belong to the first token of a sequence. None unless x has a row for each token."""
         ids = self.token_ids
         if ids is None or ids.dim() != 2 or x.shape[:-1] not in (ids.shape, (ids.numel(),)):
@@ -110,7 +110,7 @@ def is_encoder_decoder(model: nn.Module) -> bool:
 
 
 def is_causal(model: nn.Module) -> bool:
-    """Whether a model that is given token ids predicts each from those before it. A plain module is taken to."""
+    """Whether a model that is given token ids predicts each from those before it. True for a plain module."""
     return getattr(model, "can_generate", lambda: True)() and not is_encoder_decoder(model)
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from mxquant._torch_private import uncompiled
-from mxquant.accuracy.batches import Batch, as_batches, evaluating
-from mxquant.accuracy.interception import widened
+from mxquant.accuracy.batches import as_batches, evaluating
+from mxquant.accuracy.interception import widened_runner
 from mxquant.accuracy.outputs import OutputError, relative_error, sum_of_squares
 from mxquant.accuracy.paging import note_use
 from mxquant.accuracy.report import Layer, Report
@@ -45,12 +45,7 @@ def compare(dense: nn.Module, quantized: nn.Module, batches: Iterable[Any]) -> R
     dense, quantized = uncompiled(dense), uncompiled(quantized)
     pairs, batches = packed_pairs(dense, quantized), as_batches(batches, dense)
     layers = Sensitivity(dense, [target for target, _ in pairs], lambda index: [pairs[index][1]])
-    error, mode = OutputError(dense), widened(quantized)
-
-    def run_quantized(batch: Batch) -> Any:
-        with mode:
-            return batch.run(quantized)
-
+    error, run_quantized = OutputError(dense), widened_runner(quantized)
     with evaluating(dense, quantized):
         for batch in tqdm(batches, desc="Comparing", unit="batch", leave=False, disable=None):
             error.add(batch, layers.run(batch), run_quantized(batch))

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,15 +22,18 @@ from mxquant.accuracy.batches import Batch, as_batches, evaluating
 from mxquant.accuracy.compare import packed_pairs
 from mxquant.accuracy.gptq.calibration import Calibration
 from mxquant.accuracy.gptq.fisher import Fisher
-from mxquant.accuracy.gradients import frozen, with_gradient
-from mxquant.accuracy.interception import widened
-from mxquant.accuracy.outputs import OutputError, judged_tensors
-from mxquant.accuracy.stash import stashing
+from mxquant.accuracy.gradients import with_gradient
+from mxquant.accuracy.interception import widened_runner
+from mxquant.accuracy.outputs import OutputError, find_logits, main_outputs
+from mxquant.accuracy.stash import differentiating
 from mxquant.quantize.swapping import has_packed_weights, weights_changed
 
 _HELD_OUT = 16  # one batch in this many
 _OUTLIER = 4.0  # A token's gradient is scaled down if its KL divergence is over this many times the batch's median.
-_RATE = 0.004  # of Adam's first step, as a share of each value's size
+_RATE = 0.004  # Adam's first learning rate, relative to each value's magnitude
+
+# Runs both models on a batch, with some of the packed one's parameters replaced. The dense output comes first.
+Outputs = Callable[[Batch, dict[str, Tensor]], tuple[Any, Any]]
 
 
 @picklable
@@ -90,22 +93,31 @@ def distill_(
     pairs = packed_pairs(dense, model)
     if not isinstance(steps, int) or steps < 0:
         raise ValueError(f"steps must be a whole number, 0 or more, not {steps!r}")
-    training, judging = _split(as_batches(batches, dense), None if held_out is None else as_batches(held_out, dense))
-    lesson = _Lesson(model, dense, judging)
+    training, validation = _split(as_batches(batches, dense), None if held_out is None else as_batches(held_out, dense))
+    run_dense, run_packed = widened_runner(dense), widened_runner(model)
+    kept: dict[str, Tensor] = {}  # the best values so far, which replace the model's parameters only at the end
+
+    def outputs(batch: Batch, values: dict[str, Tensor]) -> tuple[Any, Any]:
+        return torch.no_grad()(run_dense)(batch), run_packed(batch, kept | values)
+
     with evaluating(model, dense):
-        before = lesson.error
-        targets, fisher = [target for target, _ in pairs], None
+        measure, before = _validate(dense, validation, outputs, {})
+        targets, fisher, after = [target for target, _ in pairs], None, before
         with _unless_backward_fails("codes were chosen by each layer's own error"):
             fisher = Fisher(dense, targets, training)
         rounded = Calibration(targets, training, fisher).run(dense, lambda: [w.detach().clone() for _, w in pairs])
-        lesson.offer({target.fqn: weight for target, weight in zip(targets, rounded, strict=True)})
+        values: dict[str, Tensor] = {target.fqn: weight for target, weight in zip(targets, rounded, strict=True)}
+        if values and (error := _validate(dense, validation, outputs, values)[1]) < after:
+            kept, after = values, error
         with _unless_backward_fails("norms and biases were not tuned"):
-            lesson.offer(lesson.trained_vectors(training, steps))
+            values = _trained_vectors(model, training, outputs, steps)
+            if values and (error := _validate(dense, validation, outputs, values)[1]) < after:
+                kept, after = kept | values, error
     with torch.inference_mode():
-        for name, values in lesson.kept.items():
-            model.get_parameter(name).copy_(values)
+        for name, tuned in kept.items():
+            model.get_parameter(name).copy_(tuned)
     weights_changed(model)
-    return DistillSummary(lesson.measure, before, lesson.error, tuple(lesson.kept))
+    return DistillSummary(measure, before, after, tuple(kept))
 
 
 @contextlib.contextmanager
@@ -125,67 +137,46 @@ def _split(batches: list[Batch], held_out: list[Batch] | None) -> tuple[list[Bat
     return batches[:-count], batches[-count:]
 
 
-class _Lesson:
-    """The best values so far for the packed model's parameters, which are tried without changing the model."""
-
-    def __init__(self, model: nn.Module, dense: nn.Module, held_out: list[Batch]) -> None:
-        self._models, self._held_out = (dense, model), held_out
-        self._modes = widened(dense), widened(model)
-        self.kept: dict[str, Tensor] = {}
-        with evaluating(model, dense):
-            self.measure, self.error = self._judge({})
-
-    def offer(self, values: dict[str, Tensor]) -> None:
-        """Keep these values if they lower the held-out error."""
-        if values and (error := self._judge(values)[1]) < self.error:
-            self.kept, self.error = self.kept | values, error
-
-    def _outputs(self, batch: Batch, values: dict[str, Tensor]) -> tuple[Any, Any]:
-        """Of the dense model and of the packed one."""
-        with torch.no_grad(), self._modes[0]:
-            wanted = batch.run(self._models[0])
-        with self._modes[1]:
-            return wanted, batch.run(self._models[1], self.kept | values)
-
-    def _judge(self, values: dict[str, Tensor]) -> tuple[str, float]:
-        error = OutputError(self._models[0])
-        for batch in tqdm(self._held_out, desc="Judging", unit="batch", leave=False, disable=None):
-            error.add(batch, *self._outputs(batch, values))
-        if not error.values:
-            raise ValueError("every held-out batch is empty, or all padding")
-        measure, value = ("relative error", error.relative) if error.kl is None else ("KL divergence", error.kl)
-        return measure, math.inf if math.isnan(value) else value
-
-    def trained_vectors(self, batches: list[Batch], steps: int) -> dict[str, Tensor]:
-        """The model's norms and biases after `steps` of Adam, in which each value moves in proportion to its size."""
-        model = self._models[1]
-        vectors = {name: p.detach() for name, p in model.named_parameters() if p.is_floating_point() and p.dim() == 1}
-        if not steps or not vectors:
-            return {}
-        shifts = {name: torch.zeros(p.shape, device=p.device, requires_grad=True) for name, p in vectors.items()}
-        optimizer, outputs = torch.optim.Adam(shifts.values(), _RATE), OutputError(self._models[0])
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-
-        def shifted() -> dict[str, Tensor]:
-            return {name: (p + p.abs() * shifts[name]).to(p.dtype) for name, p in vectors.items()}
-
-        some = itertools.islice(itertools.cycle(batches), steps)
-        for batch in tqdm(some, total=steps, desc="Distilling", unit="step", disable=None):
-            with frozen(model), stashing(model):
-                loss = _loss(outputs, batch, *self._outputs(batch, shifted()))
-                if loss.requires_grad:
-                    loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-        return {name: values for name, values in shifted().items() if not torch.equal(values, vectors[name])}
+def _validate(dense: nn.Module, batches: list[Batch], outputs: Outputs, values: dict[str, Tensor]) -> tuple[str, float]:
+    """The name and the size of the error on `batches`, with `values` in place of the packed model's parameters."""
+    error = OutputError(dense)
+    for batch in tqdm(batches, desc="Validating", unit="batch", leave=False, disable=None):
+        error.add(batch, *outputs(batch, values))
+    if not error.values:
+        raise ValueError("every held-out batch is empty, or all padding")
+    measure, value = ("relative error", error.relative) if error.kl is None else ("KL divergence", error.kl)
+    return measure, math.inf if math.isnan(value) else value
 
 
-def _loss(outputs: OutputError, batch: Batch, wanted: Any, got: Any) -> Tensor:
-    """A sum with the gradient of the KL divergence, or for outputs that are not logits, of the squared error."""
-    pairs: Any = [(outputs.logits(batch, wanted), outputs.logits(batch, got))]
+def _trained_vectors(model: nn.Module, batches: list[Batch], outputs: Outputs, steps: int) -> dict[str, Tensor]:
+    """The model's norms and biases after `steps` of Adam, in which each value moves in proportion to its size."""
+    vectors = {name: p.detach() for name, p in model.named_parameters() if p.is_floating_point() and p.dim() == 1}
+    if not steps or not vectors:
+        return {}
+    shifts = {name: torch.zeros(p.shape, device=p.device, requires_grad=True) for name, p in vectors.items()}
+    optimizer = torch.optim.Adam(shifts.values(), _RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+
+    def shifted() -> dict[str, Tensor]:
+        return {name: (p + p.abs() * shifts[name]).to(p.dtype) for name, p in vectors.items()}
+
+    some = itertools.islice(itertools.cycle(batches), steps)
+    for batch in tqdm(some, total=steps, desc="Distilling", unit="step", disable=None):
+        with differentiating(model):
+            loss = _loss(model, batch, *outputs(batch, shifted()))
+            if loss.requires_grad:
+                loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return {name: values for name, values in shifted().items() if not torch.equal(values, vectors[name])}
+
+
+def _loss(model: nn.Module, batch: Batch, wanted: Any, got: Any) -> Tensor:
+    """A scalar with the gradient of the KL divergence, or for outputs that are not logits, of the squared error."""
+    pairs: Any = [(find_logits(model, batch, wanted), find_logits(model, batch, got))]
     if not (are_logits := pairs[0][0] is not None):
-        pairs = zip(judged_tensors(wanted), judged_tensors(got), strict=True)
+        pairs = zip(main_outputs(wanted), main_outputs(got), strict=True)
     total = torch.zeros(())
     for target, output in ((batch.output_rows(a), batch.output_rows(b)) for a, b in pairs):
         gradient = _kl_gradient(target, output.detach()) if are_logits else output.detach() - target
@@ -194,8 +185,8 @@ def _loss(outputs: OutputError, batch: Batch, wanted: Any, got: Any) -> Tensor:
 
 
 def _kl_gradient(wanted: Tensor, got: Tensor) -> Tensor:
-    """The KL divergence's gradient at the logits `got`, with outliers scaled down lest a few tokens set the step."""
+    """The KL divergence's gradient at the logits `got`, with outliers scaled down so that they do not dominate."""
     wanted, got = (logits.log_softmax(-1, dtype=torch.float32) for logits in (wanted, got))
-    chances = wanted.exp()
-    divergences = wanted.sub_(got).mul_(chances).nansum(-1, keepdim=True).clamp_(min=1e-12)
-    return got.exp_().sub_(chances).mul_((_OUTLIER * divergences.median() / divergences).sqrt_().clamp_(max=1))
+    probs = wanted.exp()
+    divergences = wanted.sub_(got).mul_(probs).nansum(-1, keepdim=True).clamp_(min=1e-12)
+    return got.exp_().sub_(probs).mul_((_OUTLIER * divergences.median() / divergences).sqrt_().clamp_(max=1))

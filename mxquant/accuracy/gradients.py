@@ -5,26 +5,25 @@ there of the log probability of a token drawn from the model. For outputs that a
 does the same for the squared error.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mxquant.accuracy.batches import Batch
-from mxquant.accuracy.outputs import OutputError, judged_tensors
+from mxquant.accuracy.outputs import find_logits, main_outputs
 
 
 class Gradients:
     """Call `tap` on layers' outputs during a forward pass, and then `backward`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._outputs, self._generator = OutputError(model), torch.Generator().manual_seed(0)
-        self._zeros: list[Tensor] = []  # one is added to each tapped tensor, so that the backward pass has to go there
+        self._model, self._generator = model, torch.Generator().manual_seed(0)
+        self._zeros: list[Tensor] = []  # a leaf for each tapped tensor, so that the backward pass reaches it
 
     def tap(self, y: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
-        """A tensor to go on with in y's place. `receive` gets its gradient, if the output depends on it."""
+        """Returns a tensor to use instead of y. `receive` is called with its gradient, if the output depends on it."""
         self._zeros.append(y.new_zeros((), requires_grad=True))
         y = y + self._zeros[-1]
         y.register_hook(lambda gradient: None if gradient is None else receive(gradient))
@@ -37,15 +36,15 @@ class Gradients:
 
     def _objective(self, batch: Batch, output: Any) -> Tensor:
         """The scalar to differentiate: the log probability of sampled tokens, or a sum with random signs."""
-        logits = self._outputs.logits(batch, output)
+        logits = find_logits(self._model, batch, output)
         if logits is None:
-            rows = [batch.output_rows(x) for x in judged_tensors(output)]
+            rows = [batch.output_rows(x) for x in main_outputs(output)]
             return sum(((x * (self._uniform(x.shape, x) - 0.5).sign()).sum() for x in rows), torch.zeros(()))
         logits = batch.output_rows(logits)
-        chances = logits.detach().softmax(-1, dtype=torch.float32)
-        drawn = torch.searchsorted(chances.cumsum(-1), self._uniform((len(chances), 1), chances))
-        chances.neg_().scatter_add_(1, drawn.clamp(max=chances.shape[1] - 1), chances.new_ones(len(chances), 1))
-        return with_gradient(logits, chances)
+        probs = logits.detach().softmax(-1, dtype=torch.float32)
+        drawn = torch.searchsorted(probs.cumsum(-1), self._uniform((len(probs), 1), probs))
+        probs.neg_().scatter_add_(1, drawn.clamp(max=probs.shape[1] - 1), probs.new_ones(len(probs), 1))
+        return with_gradient(logits, probs)
 
     def _uniform(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         return torch.rand(shape, generator=self._generator, device="cpu").to(like.device)
@@ -57,13 +56,3 @@ def with_gradient(x: Tensor, gradient: Tensor) -> Tensor:
     if x.requires_grad:
         x.register_hook(lambda ones: gradient.to(ones.dtype))
     return x.sum()
-
-
-@contextlib.contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
-    """Enable autograd, but keep it from saving what only the parameters' gradients would need."""
-    with contextlib.ExitStack() as stack, torch.enable_grad():
-        for parameter in model.parameters():
-            if parameter.requires_grad and not parameter.is_inference():
-                stack.callback(parameter.requires_grad_(False).requires_grad_, True)
-        yield

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mxquant.accuracy import widening
+from mxquant.accuracy.batches import Batch
 from mxquant.accuracy.equations import SIGNATURES, Equation, equation
 from mxquant.accuracy.operands import Operand, Operands
 from mxquant.accuracy.paging import note_use
@@ -25,7 +26,7 @@ from mxquant.formats import DENSE_DTYPES
 from mxquant.quantize import Target, plan
 from mxquant.tensor import MXTensor
 
-# The calls by which a tensor's values can reach an `if` or a loop.
+# The calls that turn a tensor's values into Python values, on which a model can branch.
 _READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose", "nonzero"}
 
 
@@ -71,7 +72,7 @@ class Product:
         return [dim for dim, label in enumerate(self.equation.output) if label not in self._input_labels]
 
     def inputs(self) -> Iterator[tuple[int | None, Tensor]]:
-        """Each matrix that takes part, as its expert's number or as None for a plain weight, and its input."""
+        """Yield (expert index, input) for each matrix in the product. The index is None for a plain weight."""
         x, layout = self.input, self.operand.layout
         if self.operand.experts is None:
             yield None, x
@@ -100,7 +101,7 @@ class Product:
         return None
 
     def _experts(self, layout: Tensor) -> Sequence[int]:
-        """The experts whose matrices a part of the operand reaches into."""
+        """The experts whose matrices overlap this view of the operand."""
         first = int(layout.storage_offset())
         last = first + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.stride(), strict=True))
         return (self.operand.experts or ())[first // self._matrix_size : last // self._matrix_size + 1]
@@ -121,22 +122,25 @@ def merged_last(x: Tensor, dims: list[int]) -> Tensor:
 
 
 class ProductInterceptor(TorchFunctionMode):
-    """While it is entered, `handler` computes each product that sums over the blocked axis of a target's weight."""
+    """While it is entered, `handler` computes each product that sums over the blocked axis of a target's weight.
 
-    def __init__(self, targets: Sequence[Target], handler: Callable[[Product], Tensor]) -> None:
+    `on_lookup(target index, result, feature dims, redo with another weight)` gives the result of an embedding lookup.
+    """
+
+    def __init__(self, targets: Sequence[Target], handler: Callable[[Product], Tensor], on_lookup: Any = None) -> None:
         super().__init__()
-        self.targets, self.handler, self.operands = targets, handler, Operands(targets)
-        self.reads = 0  # how often the model has turned a tensor's values into Python's
+        self.targets, self.handler, self.on_lookup, self.operands = targets, handler, on_lookup, Operands(targets)
+        self.reads = 0  # the number of calls in `_READS` so far
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}  # An aten op is `mm.default`.
         if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
-            with self:  # A mode is off inside the calls that it passes on, and this one holds `out_proj`'s product.
+            with self:  # torch disables a mode inside the calls that it forwards, which would hide `out_proj`.
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         if name == "einsum" and isinstance(args[-1], list | tuple):
             func, args, kwargs = torch.einsum, (args[0], *args[-1]), {}
         if name == "scaled_dot_product_attention" and args:
-            return widening.attend(func, args, kwargs)
+            return widening.multiply(func, args, kwargs, args[0], None)
         self.reads += name in _READS
         positional, rest = _by_position(SIGNATURES[name][0] if name in SIGNATURES else ("input",), args, kwargs)
         if name in SIGNATURES:
@@ -149,6 +153,8 @@ class ProductInterceptor(TorchFunctionMode):
                 note_use(positional[1])
                 return widening.linear(*positional, **rest)
         result = func(*args, **kwargs)
+        if self.on_lookup and func is nn.functional.embedding and (table := self.operands.get(args[1])):
+            return self.on_lookup(table.index, result, [result.dim() - 1], lambda w: func(args[0], table.rebuild(w)))
         if positional:
             self.operands.follow(name, func, positional, rest, result)
         return result
@@ -163,13 +169,19 @@ class ProductInterceptor(TorchFunctionMode):
         return None
 
 
-def widened(model: nn.Module) -> ProductInterceptor:
-    """A mode that only applies `widening`, so that a plain run is as fast as an intercepted one and rounds alike."""
+def widened_runner(model: nn.Module) -> Callable[..., Any]:
+    """`Batch.run` on this model with `widening`, so that it is as fast as an intercepted run and rounds the same."""
 
     def is_dense(module: nn.Module, fqn: str) -> bool:  # Other tools keep float8 or integer codes in parameters.
         return all(parameter.dtype in DENSE_DTYPES for parameter in module.parameters(recurse=False))
 
-    return ProductInterceptor(plan(model, is_dense).targets, Product.dense)
+    mode = ProductInterceptor(plan(model, is_dense).targets, Product.dense)
+
+    def run(batch: Batch, parameters: dict[str, Tensor] | None = None) -> Any:
+        with mode:
+            return batch.run(model, parameters)
+
+    return run
 
 
 def _by_position(names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -22,8 +22,8 @@ def sum_of_squares(x: Tensor) -> float:
     return float(torch.linalg.vector_norm(x.detach(), dtype=torch.float32)) ** 2
 
 
-def judged_tensors(output: Any) -> list[Tensor]:
-    """The tensors by which an output is judged: of a transformers output, only the main one."""
+def main_outputs(output: Any) -> list[Tensor]:
+    """The output's floating-point tensors; for a transformers output, only its logits or last hidden state."""
     if isinstance(output, Mapping):
         main = [output[key] for key in ("logits", "last_hidden_state") if key in output]
         output = main[:1] or dict(output)
@@ -35,27 +35,30 @@ def judged_tensors(output: Any) -> list[Tensor]:
     return [torch.atleast_1d(x) for x in tensors]
 
 
+def _vocabulary_sizes(model: nn.Module) -> set[int]:
+    return {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+
+
+def find_logits(model: nn.Module, batch: Batch, output: Any) -> Tensor | None:
+    """The output's "logits" entry, or else a tensor with a score for each token of the vocabulary at each position."""
+    if isinstance(output, Mapping):
+        logits = output.get("logits")
+        return logits if isinstance(logits, Tensor) and logits.dim() > 1 and logits.shape[-1] > 1 else None
+    ids = batch.token_ids
+    shapes = [] if ids is None else [(*ids.shape, size) for size in _vocabulary_sizes(model)]
+    return next((x for x in main_outputs(output) if x.shape in shapes), None)
+
+
 class OutputError:
     """Running totals of the difference between two models' outputs."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
-        self._causal = is_causal(model)
+        self._model, self._losses = model, [0.0, 0.0]
         self._error = self._size = self._divergence = 0.0
         self.values = self._rows = self._agreed = self._predicted = 0
-        self._losses = [0.0, 0.0]
-
-    def logits(self, batch: Batch, output: Any) -> Tensor | None:
-        """The output's logits: those that it names so, or a score for each token of the vocabulary at each position."""
-        if isinstance(output, Mapping):
-            logits = output.get("logits")
-            return logits if isinstance(logits, Tensor) and logits.dim() > 1 and logits.shape[-1] > 1 else None
-        ids = batch.token_ids
-        shapes = [] if ids is None else [(*ids.shape, size) for size in self._vocabularies]
-        return next((x for x in judged_tensors(output) if x.shape in shapes), None)
 
     def add(self, batch: Batch, dense: Any, quantized: Any) -> None:
-        expected, got = judged_tensors(dense), judged_tensors(quantized)
+        expected, got = main_outputs(dense), main_outputs(quantized)
         if [x.shape for x in expected] != [x.shape for x in got]:
             shapes = [", ".join(str(tuple(x.shape)) for x in side) for side in (expected, got)]
             raise ValueError(f"the models differ: their outputs have shapes {shapes[0]} and {shapes[1]}")
@@ -67,7 +70,7 @@ class OutputError:
                 finite = a.isfinite()  # A model may mask outputs with -inf.
                 self._error += sum_of_squares(torch.where(finite, b.to(a.device).float() - a, 0))
                 self._size += sum_of_squares(torch.where(finite, a, 0))
-        dense, quantized = self.logits(batch, dense), self.logits(batch, quantized)
+        dense, quantized = (find_logits(self._model, batch, output) for output in (dense, quantized))
         if dense is not None:
             self._add_logits(batch, dense, quantized)
 
@@ -88,7 +91,8 @@ class OutputError:
         """The token that follows each position, or -1 where there is none to predict."""
         labels = torch.full(logits.shape[:-1], -1, device=logits.device)
         ids, given = batch.token_ids, batch.named.get("labels")
-        if self._causal and ids is not None and ids.shape == labels.shape and logits.shape[-1] in self._vocabularies:
+        predicts_tokens = is_causal(self._model) and logits.shape[-1] in _vocabulary_sizes(self._model)
+        if predicts_tokens and ids is not None and ids.shape == labels.shape:
             known = ids.long()
             for mask in [*batch.masks, given != IGNORED] if isinstance(given, Tensor) else batch.masks:
                 if mask.shape == ids.shape:
@@ -110,6 +114,6 @@ class OutputError:
 
     @property
     def perplexities(self) -> list[float | None]:
-        """Of the dense model and of the quantized one."""
+        """The perplexities of the dense model and of the quantized one."""
         means = torch.tensor(self._losses, dtype=torch.float64) / self._predicted
         return means.exp().tolist() if self._predicted else [None, None]

@@ -1,7 +1,8 @@
 """Dense weights in a temporary file, of which only the last few that were used take up memory.
 
 The weights are ordinary tensors over a mapping of the file, so any code can read them. Code that goes through a whole
-model calls `note_use`, which hands the pages of earlier weights back to the system.
+model calls `note_use`, which releases the pages of earlier weights. Mapping the checkpoint itself would not do: pages
+that were read stay resident, and weights that transformers casts or fuses as it loads are not in that file.
 """
 
 import mmap

@@ -9,16 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from mxquant.accuracy.batches import Batch
-from mxquant.accuracy.gradients import Gradients, frozen
+from mxquant.accuracy.gradients import Gradients
 from mxquant.accuracy.interception import Product, ProductInterceptor, merged_last
 from mxquant.accuracy.outputs import sum_of_squares
 from mxquant.accuracy.paging import note_use
-from mxquant.accuracy.stash import Fetch, Stash, stashing
+from mxquant.accuracy.stash import Fetch, Stash, differentiating
 from mxquant.quantize import Target
 from mxquant.tensor import MXTensor
 
@@ -44,7 +42,7 @@ class Sensitivity:
         if self._targets and self.obstacle is None:
             totals = self.errors.copy(), self.sizes.copy()
             try:
-                with frozen(self._model), stashing(self._model) as stash:
+                with differentiating(self._model) as stash:
                     return self._run(batch, stash)
             except RuntimeError as error:  # Autograd failed or ran out of memory. Other errors recur below.
                 self.obstacle, (self.errors, self.sizes) = f"the backward pass failed ({error})", totals
@@ -58,7 +56,7 @@ class Sensitivity:
                     change = merged_last(redo(weight.to(y.device)) - y, features)
                     errors.append(sum_of_squares(batch.rows(change)))
                     if stash:
-                        changes.append(stash.put(change.bfloat16()))  # bfloat16 is precise enough, and half the size.
+                        changes.append(stash(change.bfloat16()))  # bfloat16 is precise enough, and half the size.
                 self.errors[index] = self.errors.get(index, 0) + torch.tensor(errors, dtype=torch.float64)
                 self.sizes[index] = self.sizes.get(index, 0) + sum_of_squares(batch.rows(merged_last(y, features)))
             if not torch.is_grad_enabled():  # Effects of the other layers alone would make this one look harmless.
@@ -69,7 +67,7 @@ class Sensitivity:
         def multiply(product: Product) -> Tensor:
             return observe(product.index, product.dense(), product.features, product.quantized)
 
-        with ProductInterceptor(self._targets, multiply), _Lookups(self._targets, observe):
+        with ProductInterceptor(self._targets, multiply, observe):
             output = batch.run(self._model)
         self._gradients.backward(batch, output)
         return output
@@ -81,17 +79,3 @@ class Sensitivity:
         effects = [sum_of_squares(products.copy_(change()).mul_(rows).sum(-1)) for change in changes]
         self.effects[index] = self.effects.get(index, 0) + torch.tensor(effects, dtype=torch.float64)
         changes.clear()
-
-
-class _Lookups(TorchFunctionMode):
-    """Passes the rows that an embedding looks up in a target's weight through `observe`."""
-
-    def __init__(self, targets: Sequence[Target], observe: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self._numbers, self._observe = {id(target.weight): i for i, target in enumerate(targets)}, observe
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is not F.embedding or id(args[1]) not in self._numbers:
-            return result
-        return self._observe(self._numbers[id(args[1])], result, [result.dim() - 1], functools.partial(func, args[0]))

@@ -1,11 +1,9 @@
-"""Tensors that wait for a backward pass, in bounded memory: what does not fit goes to a temporary file."""
+"""Backward passes in bounded memory: the saved tensors that do not fit go to a temporary file."""
 
 import contextlib
-import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import IO
 
 import torch
 from torch import Tensor, nn
@@ -16,41 +14,41 @@ from mxquant.accuracy.paging import append
 _RESIDENT_BYTES = 1 << 29
 
 Fetch = Callable[[], Tensor]
+Stash = Callable[[Tensor], Fetch]
 
 
-class Stash:
-    """Holds copies of tensors. The model's own are not copied, and those on a GPU stay there."""
+@contextlib.contextmanager
+def differentiating(model: nn.Module) -> Iterator[Stash]:
+    """Enable autograd for the model's activations, but not for its parameters. Run the backward pass inside the block.
 
-    def __init__(self, model: nn.Module, file: IO[bytes]) -> None:
-        owned = itertools.chain(model.parameters(), model.buffers())
-        self._owned = {x.untyped_storage() for x in owned if x.layout == torch.strided}
-        self._file, self._room = file, _RESIDENT_BYTES
+    Yields the function that stores autograd's saved tensors, for the caller's own tensors too.
+    """
+    owned = {x.untyped_storage() for x in (*model.parameters(), *model.buffers()) if x.layout == torch.strided}
+    free_bytes = _RESIDENT_BYTES
 
-    def put(self, x: Tensor) -> Fetch:
-        """A function that gives x's present values."""
+    def stash(x: Tensor) -> Fetch:
+        nonlocal free_bytes
         x = x.detach()
-        if x.layout != torch.strided or not is_plain(x) or x.untyped_storage() in self._owned:
+        if x.layout != torch.strided or not is_plain(x) or x.untyped_storage() in owned:
             return lambda: x
-        if not x.is_cpu or x.nbytes <= self._room:
-            self._room -= x.nbytes * x.is_cpu
+        if not x.is_cpu or x.nbytes <= free_bytes:
+            free_bytes -= x.nbytes * x.is_cpu
             kept = x.clone()  # With hooks, autograd no longer notices if the model overwrites a saved tensor.
             return lambda: kept
-        self._file.seek(0, os.SEEK_END)
-        start, shape, dtype = append(self._file, x, "the activations"), x.shape, x.dtype
+        file.seek(0, os.SEEK_END)
+        start, shape, dtype = append(file, x, "the activations"), x.shape, x.dtype
 
         def fetch() -> Tensor:
             result = torch.empty(shape, dtype=dtype, device="cpu")
-            self._file.seek(start)
-            self._file.readinto(result.view(-1).view(torch.uint8).numpy())  # type: ignore[attr-defined]
+            file.seek(start)
+            file.readinto(result.view(-1).view(torch.uint8).numpy().data)
             return result
 
         return fetch
 
-
-@contextlib.contextmanager
-def stashing(model: nn.Module) -> Iterator[Stash]:
-    """Send what autograd saves to a Stash. Run the backward pass before leaving."""
-    with tempfile.TemporaryFile() as file:
-        stash = Stash(model, file)
-        with torch.autograd.graph.saved_tensors_hooks(stash.put, lambda fetch: fetch()):
+    with tempfile.TemporaryFile() as file, contextlib.ExitStack() as stack, torch.enable_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad and not parameter.is_inference():
+                stack.callback(parameter.requires_grad_(False).requires_grad_, True)
+        with torch.autograd.graph.saved_tensors_hooks(stash, lambda fetch: fetch()):
             yield stash

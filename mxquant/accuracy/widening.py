@@ -16,14 +16,14 @@ from mxquant.ops.products import HAS_BFLOAT16_DOT
 _TILE_ROWS = 4096
 
 
-def multiply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor, at: int) -> Tensor:
-    """`func(*args, **kwargs)`, which multiplies x by the weight `args[at]`."""
+def multiply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor, at: int | None) -> Tensor:
+    """`func(*args, **kwargs)`, which multiplies x by the weight `args[at]`. `at` is None for attention."""
     if not _needs_widening(x):
         return func(*args, **kwargs)
     if _is_grouped(func, args, kwargs) and at == 1:
         return _grouped(*args)
     wide_args, wide_kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
-    with _saving_narrow(args[at], wide_args[at]) if x.requires_grad else contextlib.nullcontext():
+    with _saving_half(args[at], wide_args[at]) if at is not None and x.requires_grad else contextlib.nullcontext():
         return func(*wide_args, **wide_kwargs).to(x.dtype)
 
 
@@ -34,14 +34,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     tiles = weight.split(_TILE_ROWS)
     biases = [None] * len(tiles) if bias is None else bias.expand(*bias.shape[:-1], len(weight)).split(_TILE_ROWS, -1)
     return torch.cat([multiply(F.linear, (x, *part), {}, x, 1) for part in zip(tiles, biases, strict=True)], -1)
-
-
-def attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """A call of `scaled_dot_product_attention`, whose first argument is the query."""
-    if not _needs_widening(args[0]):
-        return func(*args, **kwargs)
-    wide_args, wide_kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
-    return func(*wide_args, **wide_kwargs).to(args[0].dtype)
 
 
 def _is_grouped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -72,7 +64,7 @@ def _widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x
 
 
-def _saving_narrow(weight: Tensor, wide: Tensor) -> contextlib.AbstractContextManager[Any]:
+def _saving_half(weight: Tensor, wide: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Have the backward pass widen `weight` again. Keeping each `wide` would add up to a float32 model."""
     address = wide.untyped_storage().data_ptr()
 

@@ -35,9 +35,8 @@ class QuantizationContext:
 class Codec(abc.ABC):
     """Turns each row of values into a row of `quantized_dtype`. The collectives use the underscored methods too."""
 
-    @property
-    @abc.abstractmethod
-    def _default_row_dim(self) -> int: ...
+    row_dim: int  # the number of values in a row, unless a context overrides it
+    stochastic_casting = False
 
     @abc.abstractmethod
     def _width(self, row_dim: int) -> int:
@@ -50,12 +49,12 @@ class Codec(abc.ABC):
     def _decode_rows(self, rows: Tensor, row_dim: int, dtype: torch.dtype) -> Tensor: ...
 
     def _draw_seed(self, device: torch.device) -> Tensor | None:
-        return None
+        return ops.draw_seed(device) if self.stochastic_casting else None
 
     def _row_dim(self, ctx: QuantizationContext | None) -> int:
         if ctx is not None and not isinstance(ctx.row_dim, numbers.Integral):
-            raise TypeError(f"the context's row_dim={ctx.row_dim!r} is no integer; -1 leaves it to the codec")
-        return ctx.row_dim if ctx is not None and ctx.row_dim > 0 else self._default_row_dim
+            raise TypeError(f"the context's row_dim={ctx.row_dim!r} is not an integer; use -1 for the codec's own")
+        return ctx.row_dim if ctx is not None and ctx.row_dim > 0 else self.row_dim
 
     def _row_count(self, length: int, row_dim: int) -> int:
         if length < 0 or length % row_dim:
@@ -183,7 +182,7 @@ class MXCodec(Codec):
         check_choice("stochastic_casting", self.stochastic_casting, (False, True))
 
     @property
-    def _default_row_dim(self) -> int:
+    def row_dim(self) -> int:  # type: ignore[override]
         return self.block_size
 
     def _format(self, row_dim: int) -> Format:
@@ -196,9 +195,6 @@ class MXCodec(Codec):
     def _width(self, row_dim: int) -> int:
         return self._format(row_dim).block_bytes
 
-    def _draw_seed(self, device: torch.device) -> Tensor | None:
-        return ops.draw_seed(device) if self.stochastic_casting else None
-
     def _encode_rows(self, rows: Tensor, seed: Tensor | None) -> Tensor:
         return ops.cast(rows, self._format(rows.shape[1]), seed is not None, seed=seed).qdata
 
@@ -209,18 +205,11 @@ class MXCodec(Codec):
 @dataclass(frozen=True)
 class _RowwiseCodec(Codec):
     row_dim: int = 32
+    _format = "int8_cuda"  # the key in ROW_FORMATS, which Fp8Codec overrides
 
     def __post_init__(self) -> None:
         if type(self.row_dim) is not int or self.row_dim <= 0:
             raise ValueError(f"row_dim={self.row_dim!r} is not supported; use a positive integer")
-
-    @property
-    @abc.abstractmethod
-    def _format(self) -> str: ...
-
-    @property
-    def _default_row_dim(self) -> int:
-        return self.row_dim
 
     def _width(self, row_dim: int) -> int:
         return ROW_FORMATS[self._format].width(row_dim)
@@ -229,7 +218,7 @@ class _RowwiseCodec(Codec):
         return _rowwise.encode(rows, self._format)
 
     def _decode_rows(self, rows: Tensor, row_dim: int, dtype: torch.dtype) -> Tensor:
-        return _rowwise.decode(rows, self._format, row_dim, dtype)
+        return torch.ops.mxquant.decode_rows.default(rows, self._format, row_dim, dtype)
 
 
 @picklable
@@ -243,8 +232,6 @@ class Int8Codec(_RowwiseCodec):
     Raises:
         ValueError: an argument is not supported.
     """
-
-    _format = "int8_cuda"
 
 
 @picklable
@@ -267,12 +254,12 @@ class Fp8Codec(_RowwiseCodec):
         _rowwise.fp8_format(self.forward)
 
     @property
-    def _format(self) -> str:
+    def _format(self) -> str:  # type: ignore[override]
         return _rowwise.fp8_format(self.forward)
 
 
 def saturate(values: Tensor, dtype: torch.dtype, source: Tensor) -> Tensor:
-    """float32 `values`, computed from `source`, as `dtype`: infinite only where the source is."""
+    """Cast float32 `values` to `dtype`, clamping to its finite range except where `source` is infinite."""
     limit = torch.finfo(dtype).max
     return torch.where(source.isinf(), values, values.clamp(-limit, limit)).to(dtype)
 
@@ -295,7 +282,7 @@ class CastCodec(Codec):
 
     dtype: torch.dtype
     loss_scale: float | None = None
-    _default_row_dim = 1
+    row_dim = 1
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, DENSE_DTYPES)

@@ -1,4 +1,4 @@
-"""torch.distributed's collectives, with values that travel encoded."""
+"""torch.distributed's collectives, with values that are quantized for the transfer."""
 
 import math
 import warnings
@@ -15,6 +15,7 @@ from mxquant.formats import check_dense
 from mxquant.wire._arguments import counts
 
 _MXFP4 = MXCodec()
+_OPS = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 
 
 def all_reduce(
@@ -41,7 +42,8 @@ def all_reduce(
 
     Raises:
         TypeError: a tensor is not a dense float32, bfloat16 or float16 one, or `codec` is not a codec.
-        ValueError: `op` is not supported, `tensor` is expanded, or ranks with CPU tensors made calls that do not match.
+        ValueError: `op` is not supported, the sizes or devices do not fit, the output is expanded, or ranks with CPU
+            tensors made calls that do not match.
         RuntimeError: a rank died, or the group's timeout passed.
     """
     average = _is_average(op)
@@ -51,7 +53,7 @@ def all_reduce(
     def job() -> None:
         dense = tensor.detach().contiguous()
         if dense.numel():
-            exchange.all_reduce(dense.view(-1).split(exchange.share * exchange.size), average)
+            exchange.all_reduce(dense.view(-1).split(exchange.shard_size * exchange.size), average)
         if not tensor.is_contiguous():
             tensor.detach().copy_(dense)
 
@@ -79,17 +81,7 @@ def all_to_all_single(
         input: the splits to send, in rank order.
         output_split_sizes: the length that comes from each rank.
         input_split_sizes: the length that goes to each rank.
-        group: the process group; by default, all ranks.
-        async_op: whether to return before the collective has finished.
-        codec: how values are encoded for the transfer; the same on all ranks.
-
-    Returns:
-        A `Work` if `async_op` is set and this rank is in the group, and otherwise None.
-
-    Raises:
-        TypeError: a tensor is not a dense float32, bfloat16 or float16 one, or `codec` is not a codec.
-        ValueError: the sizes or devices do not fit, or ranks with CPU tensors made calls that do not match.
-        RuntimeError: a rank died, or the group's timeout passed.
+        group, async_op, codec: as for `all_reduce`, which also describes the return value and the errors.
     """
     if (exchange := _checked_exchange(codec, group, output=output, input=input)) is None:
         return None
@@ -112,17 +104,7 @@ def all_gather_single(
     Args:
         output_tensor: receives the inputs, in rank order.
         input_tensor: this rank's part, with as many elements on every rank.
-        group: the process group; by default, all ranks.
-        async_op: whether to return before the collective has finished.
-        codec: how values are encoded for the transfer; the same on all ranks.
-
-    Returns:
-        A `Work` if `async_op` is set and this rank is in the group, and otherwise None.
-
-    Raises:
-        TypeError: a tensor is not a dense float32, bfloat16 or float16 one, or `codec` is not a codec.
-        ValueError: the sizes or devices do not fit, or ranks with CPU tensors made calls that do not match.
-        RuntimeError: a rank died, or the group's timeout passed.
+        group, async_op, codec: as for `all_reduce`, which also describes the return value and the errors.
     """
     if (exchange := _checked_exchange(codec, group, output_tensor=output_tensor, input_tensor=input_tensor)) is None:
         return None
@@ -146,17 +128,7 @@ def reduce_scatter_single(
         output: receives this rank's part of the result.
         input: one part of `output`'s size for each rank.
         op: `ReduceOp.SUM` or `ReduceOp.AVG`.
-        group: the process group; by default, all ranks.
-        async_op: whether to return before the collective has finished.
-        codec: how values are encoded for the transfer; the same on all ranks.
-
-    Returns:
-        A `Work` if `async_op` is set and this rank is in the group, and otherwise None.
-
-    Raises:
-        TypeError: a tensor is not a dense float32, bfloat16 or float16 one, or `codec` is not a codec.
-        ValueError: `op`, the sizes or the devices do not fit, or ranks with CPU tensors made calls that do not match.
-        RuntimeError: a rank died, or the group's timeout passed.
+        group, async_op, codec: as for `all_reduce`, which also describes the return value and the errors.
     """
     average = _is_average(op)
     if (exchange := _checked_exchange(codec, group, output=output, input=input)) is None:
@@ -168,10 +140,9 @@ def reduce_scatter_single(
 
 
 def _is_average(op: Any) -> bool:
-    for known in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
-        if isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType) and op == known:
-            return known == dist.ReduceOp.AVG
-    raise ValueError(f"op={op!r} is not supported; use ReduceOp.SUM or ReduceOp.AVG")
+    if not isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType) or not any(op == known for known in _OPS):
+        raise ValueError(f"op={op!r} is not supported; use ReduceOp.SUM or ReduceOp.AVG")
+    return op == dist.ReduceOp.AVG
 
 
 def _checked_exchange(codec: Codec, group: dist.ProcessGroup | None, **tensors: Tensor) -> Exchange | None:

@@ -112,30 +112,30 @@ class HookState:
         residuals = [self._residuals[self._names[parameter]] for parameter in parameters if self._error_feedback]
         if residuals:
             inputs = [residual + gradient for residual, gradient in zip(residuals, gradients, strict=True)]
-        # Row r holds rank r's share of each gradient. So no block mixes two gradients, and no result depends on how
+        # Row r holds rank r's shard of each gradient. So no block mixes two gradients, and no result depends on how
         # the buckets are laid out: a resumed run, whose first step has other buckets, repeats the original exactly.
         ranks = exchange.size
-        shares = [pad(x, ranks * exchange.row_dim).unflatten(0, (ranks, -1)) for x in inputs]
-        widths = [share.shape[1] for share in shares]
-        values = torch.cat(shares, 1)
+        shards = [pad(x, ranks * exchange.row_dim).unflatten(0, (ranks, -1)) for x in inputs]
+        widths = [shard.shape[1] for shard in shards]
+        values = torch.cat(shards, 1)
         errors = torch.empty_like(values) if residuals else None
         exchange.all_reduce(
-            values.split(exchange.share, 1), True, () if errors is None else errors.split(exchange.share, 1)
+            values.split(exchange.shard_size, 1), True, () if errors is None else errors.split(exchange.shard_size, 1)
         )
         if errors is not None:
             self._finite[index] = values.sum().isfinite()
-            _copy_shares(errors, widths, residuals)
+            _copy_shards(errors, widths, residuals)
         dtype = gradients[0].dtype
-        _copy_shares(values if values.dtype == dtype else saturate(values, dtype, values), widths, gradients)
+        _copy_shards(values if values.dtype == dtype else saturate(values, dtype, values), widths, gradients)
 
 
-def _copy_shares(shares: Tensor, widths: list[int], outputs: list[Tensor]) -> None:
+def _copy_shards(shards: Tensor, widths: list[int], outputs: list[Tensor]) -> None:
     """Copy each run of columns to its flat output, without the padding."""
-    for share, out in zip(shares.split(widths, 1), outputs, strict=True):
-        if share.numel() == len(out):
-            out.view(share.shape).copy_(share)
+    for shard, out in zip(shards.split(widths, 1), outputs, strict=True):
+        if shard.numel() == len(out):
+            out.view(shard.shape).copy_(shard)
         else:
-            out.copy_(share.flatten()[: len(out)])
+            out.copy_(shard.flatten()[: len(out)])
 
 
 @picklable

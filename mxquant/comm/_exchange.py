@@ -1,4 +1,4 @@
-"""What each collective encodes, sends and adds up. Arguments have been checked."""
+"""The algorithms of the collectives: what each encodes, sends and adds up. The caller checks the arguments."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mxquant.comm._channel import Call, Job, Work, open_channel
+from mxquant.comm._channel import Channel, CpuChannel, Job, Work
 from mxquant.comm._codecs import Codec, saturate
 from mxquant.ops.seeds import for_stream
 
@@ -15,22 +15,22 @@ _CPU_SEGMENT, _DEVICE_SEGMENT = 1 << 20, 1 << 26
 
 
 def pad(x: Tensor, multiple: int) -> Tensor:
-    """Lengthen a flat tensor with copies of its last value, which, unlike zeros, widen no row's range."""
+    """Pad a flat tensor with copies of its last value. Zeros could widen the value range of the last row."""
     missing = -len(x) % multiple
     return torch.cat([x, x[-1:].expand(missing)]) if missing else x
 
 
 class Exchange:
-    """One collective: a codec on a channel."""
+    """Runs one collective, encoding with a codec and transferring through a channel."""
 
     def __init__(self, codec: Codec, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.codec, self.row_dim = codec, codec._default_row_dim
-        self.channel = open_channel(group, device)
+        self.codec, self.row_dim = codec, codec.row_dim
+        self.channel = CpuChannel(group) if device.type == "cpu" else Channel(group)
         self.rank, self.size = self.channel.rank, self.channel.size
-        # The values that each rank adds up from a segment: whole rows.
+        # Each rank reduces `shard_size` values of a segment, which is a whole number of rows.
         segment = _CPU_SEGMENT if device.type == "cpu" else _DEVICE_SEGMENT
-        self.share = max(1, segment // (self.size * self.row_dim)) * self.row_dim
-        # Drawn on the caller's thread, to keep a seeded run repeatable.
+        self.shard_size = max(1, segment // (self.size * self.row_dim)) * self.row_dim
+        # The seed is drawn on the caller's thread, so that a seeded run is repeatable.
         self._seed, self._draws = codec._draw_seed(device), 0
 
     def run(
@@ -38,7 +38,7 @@ class Exchange:
     ) -> Work | None:
         """Start `job` by `Channel.start`. Return its handle if `async_op`, and otherwise wait for it."""
         tensors = tensors if self._seed is None else [*tensors, self._seed]
-        work = self.channel.start(job, tensors, Call(f"{name} with {self.codec}", sent, received), async_op)
+        work = self.channel.start(job, tensors, f"{name} with {self.codec}", sent, received, async_op)
         if async_op:
             return work
         work.wait()
@@ -91,7 +91,7 @@ class Exchange:
         out.copy_(total if out.dtype == total.dtype else saturate(total, out.dtype, total))
 
     def all_reduce(self, segments: Sequence[Tensor], average: bool, errors: Sequence[Tensor] = ()) -> None:
-        """Reduce segments in place. Each rank adds up its share of a segment, and all decode that sum from its bytes.
+        """Reduce segments in place. Each rank adds up its shard of a segment, and all decode that sum from its bytes.
 
         `errors` receive the error of this rank's two roundings. Segments must then be [ranks, whole rows].
         """

@@ -1,8 +1,8 @@
 """The order of a group's CPU collectives, which must be the same on all ranks even if callbacks start some of them.
 
-When a callback runs depends on timing, but where the program attached it does not. So attaching a callback reserves a
-place in the group's queue, and the collectives that it starts take that place. The resulting order is the one that the
-program would have if every collective finished at once.
+When a callback runs depends on timing, so with a plain one-worker executor the ranks would add up different tensors.
+Here, attaching a callback reserves a position in the group's queue, and the collectives that the callback starts are
+inserted there. The resulting order is the one that the program would have if every collective finished at once.
 """
 
 import concurrent.futures
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-# For each group's schedule, the reservation of the running callback, or else of the callback that attached it.
+# For each group's schedule, the reservation of the running callback. A nested callback inherits the outer one's.
 _reservations: contextvars.ContextVar[dict["Schedule", object]] = contextvars.ContextVar("reservations")
 
 
@@ -23,13 +23,13 @@ class Schedule:
     """One group's queue, and the thread that runs its collectives. That thread never runs a user's callback."""
 
     def __init__(self) -> None:
-        # A collective is a (job, future) tuple. Any other entry is a reservation, which holds up those behind it.
+        # A collective is a (job, future) tuple. Any other entry is a reservation, and blocks the entries after it.
         self._queue: list[Any] = []
         self._changed = threading.Condition()
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "mxquant.comm")
 
     def submit(self, job: Callable[[float, bool], None], timeout: float) -> concurrent.futures.Future[None]:
-        """Queue `job(deadline, blocked)`. `blocked` says that a callback ahead of it ran until the deadline."""
+        """Queue `job(deadline, blocked)`. `blocked` is True if an earlier callback ran past the deadline."""
         future: concurrent.futures.Future[None] = concurrent.futures.Future()
         with self._changed:
             self._worker.submit(self._run_next, timeout)
@@ -37,16 +37,15 @@ class Schedule:
         return future
 
     def reserve(self, callback: Callable[[], Any]) -> Callable[[], Any]:
-        """Reserve a place for the collectives that `callback` starts. The result runs it, and frees the place."""
+        """Reserve a position for the collectives that `callback` starts. Returns a wrapper that then releases it."""
         reservation = object()
         self._insert(reservation)
 
         def run() -> Any:
-            token = _reservations.set({**_reservations.get({}), self: reservation})
+            _reservations.set({**_reservations.get({}), self: reservation})  # `completer` gave it its own context.
             try:
                 return callback()
             finally:
-                _reservations.reset(token)
                 with self._changed:
                     self._queue = [entry for entry in self._queue if entry is not reservation]
                     self._changed.notify()
@@ -76,18 +75,18 @@ class Schedule:
 
 
 class OrderedFuture(torch.futures.Future):
-    """A future whose callbacks keep their place in a schedule. Each has its own thread, so it may block."""
+    """A future whose callbacks each reserve a position in a schedule. Each runs on its own thread, so it may block."""
 
     def __init__(self, schedule: Schedule, job: concurrent.futures.Future[None] | None = None) -> None:
         super().__init__()
         self._schedule, self._job = schedule, job
 
     def done(self) -> bool:
-        """Whether the result is ready. For a collective that is so a moment before another thread has stored it."""
+        """True as soon as the collective has finished, even if another thread has yet to store the result."""
         return super().done() or (self._job is not None and self._job.done())
 
     def value(self) -> Any:
-        """The result, waiting for that thread if need be."""
+        """The result. It waits, because `done()` can be True just before the result is stored."""
         return self.wait()
 
     def then(self, callback: Callable[[Any], Any]) -> "OrderedFuture":

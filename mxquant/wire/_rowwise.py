@@ -96,18 +96,13 @@ def encode(x: Tensor, format: str) -> Tensor:
     return torch.ops.mxquant.encode_rows.default(x.detach(), format)
 
 
-def decode(q: Tensor, format: str, length: int, dtype: torch.dtype) -> Tensor:
-    """Rows of `length` values, without the padding."""
-    return torch.ops.mxquant.decode_rows.default(q, format, length, dtype)
-
-
 def _decode_all(q: Tensor, format: str, output_dtype: int | torch.dtype) -> Tensor:
     check_encoded("q", q)
     length, alignment = q.shape[-1] - TRAILER_BYTES, ROW_FORMATS[format].alignment
     if length < 0 or length % alignment:
         codes = "codes" if alignment == 1 else f"a multiple of {alignment} codes"
         raise ValueError(f"q has rows of {q.shape[-1]} bytes, but a row holds {codes} and then {TRAILER_BYTES} bytes")
-    return decode(q, format, length, dense_dtype(output_dtype))
+    return torch.ops.mxquant.decode_rows.default(q, format, length, dense_dtype(output_dtype))
 
 
 def _launch(backend: Kernels, kernel: Callable[..., int], dense: Tensor, q: Tensor, format: str) -> None:

@@ -20,7 +20,6 @@ TRAILER_BYTES = 8
 class RowFormat:
     """One row-wise layout."""
 
-    name: str
     alignment: int  # the codes are padded to a multiple of this
     epsilon: float  # keeps a constant row's multiplier finite
     element: Element | None = None  # INT8 has none
@@ -32,13 +31,10 @@ class RowFormat:
 
 # In the order of mxq_row_format in kernels/mxquant.h.
 ROW_FORMATS = {
-    format.name: format
-    for format in (
-        RowFormat("int8_cpu", 1, 1e-8),
-        RowFormat("int8_cuda", 4, 1e-20),
-        RowFormat("fp8_forward", 4, 1e-20, Element("hfp8_e4m3", 4, 3, 15, 0x77)),
-        RowFormat("fp8_backward", 4, 1e-20, Element("hfp8_e5m2", 5, 2, 31, 0x7B)),
-    )
+    "int8_cpu": RowFormat(1, 1e-8),
+    "int8_cuda": RowFormat(4, 1e-20),
+    "fp8_forward": RowFormat(4, 1e-20, Element("hfp8_e4m3", 4, 3, 15, 0x77)),
+    "fp8_backward": RowFormat(4, 1e-20, Element("hfp8_e5m2", 5, 2, 31, 0x7B)),
 }
 
 

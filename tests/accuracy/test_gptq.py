@@ -9,8 +9,9 @@ from torchao.quantization import FqnToConfig
 
 import mxquant
 from mxquant import Float8Config, MXConfig, MXTensor, gptq_, interop, quantize_
+from mxquant._torch_private import tree_leaves
 from mxquant.accuracy import widening
-from mxquant.accuracy.gptq import calibration, replay
+from mxquant.accuracy.gptq import calibration
 from mxquant.accuracy.gptq.replay import Replay
 from mxquant.formats import ELEMENTS
 
@@ -44,8 +45,8 @@ def against_rounding(model, config, batches, held_out, **options):
 @pytest.fixture
 def forgotten(monkeypatch):
     """Has an entry for each time that skipping finished layers was given up."""
-    calls, forget = [], Replay.forget
-    monkeypatch.setattr(Replay, "forget", lambda self: calls.append(forget(self)))
+    calls, forget = [], Replay.stop_skipping
+    monkeypatch.setattr(Replay, "stop_skipping", lambda self: calls.append(forget(self)))
     return calls
 
 
@@ -186,7 +187,7 @@ def test_the_activations_kept_do_not_grow_with_depth(oracle, attention, monkeypa
     model.set_attn_implementation(attention)
 
     def counting(self, *args, **kwargs):
-        kept.append(sum(replay._sizes(list(self._kept.values()))))
+        kept.append(sum(x.numel() for x in tree_leaves(self._caches) if x is not None and any(x.stride())))
         return inputs(self, *args, **kwargs)
 
     monkeypatch.setattr(Replay, "inputs", counting)

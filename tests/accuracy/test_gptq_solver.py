@@ -80,5 +80,5 @@ def test_the_scale_serves_the_inputs_that_matter(loud, scale):
 def test_one_huge_row_does_not_take_over():
     x = torch.randn(200, 32)
     x[0] *= 1e4
-    trace = statistics(x).symmetric().trace()
+    trace = statistics(x).hessian.trace()
     assert x[1:].square().sum() < trace < 1.05 * x[1:].square().sum()

@@ -26,10 +26,10 @@ def test_what_does_not_fit_goes_to_the_file_and_weights_are_not_copied(monkeypat
     monkeypatch.setattr(stash, "_RESIDENT_BYTES", 1000)
     model = nn.Linear(64, 64)
     tensors = [torch.randn(200), torch.randn(30, 20).T, torch.tensor(True), torch.randn(200).bfloat16(), torch.ones(0)]
-    with open(tmp_path / "stash", "w+b") as file:
-        held = stash.Stash(model, file)
-        assert held.put(model.weight.T)().data_ptr() == model.weight.data_ptr()
-        fetches, expected = [held.put(x) for x in tensors], [x.clone() for x in tensors]
+    monkeypatch.setattr(stash.tempfile, "TemporaryFile", lambda: open(tmp_path / "stash", "w+b"))  # noqa: SIM115
+    with stash.differentiating(model) as put:
+        assert put(model.weight.T)().data_ptr() == model.weight.data_ptr()
+        fetches, expected = [put(x) for x in tensors], [x.clone() for x in tensors]
         for x in tensors:
             x.zero_()
         assert all(torch.equal(fetch(), x) for fetch, x in zip(fetches, expected, strict=True))

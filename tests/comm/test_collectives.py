@@ -66,7 +66,7 @@ def check_all_paths(rank, size):
     with mock.patch.object(_exchange, "_CPU_SEGMENT", 700):
         check_definitions(CODECS if size == 3 else CODECS[:3:2], rank, size)
     # What runs for GPU tensors, the backend's own collectives, here on gloo.
-    with mock.patch.object(_exchange, "open_channel", lambda group, device: _channel.Channel(group)):
+    with mock.patch.object(_exchange, "CpuChannel", _channel.Channel):
         check_definitions(CODECS[2:3], rank, size)
 
 

@@ -1,7 +1,6 @@
-"""Going through a model's weights in the order of their use: collect each group's inputs, and round the group."""
+"""Go through a model's weights in the order of their use: collect each group's inputs, and round the group."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -27,7 +26,7 @@ _SLOW = "gptq_ cannot skip finished blocks and takes the slow way, whose time gr
 
 
 class Calibration:
-    """Chooses the targets' codes and block scales, and notes where the batches fell short."""
+    """Chooses the targets' codes and block scales, and records the weights that the batches did not cover."""
 
     def __init__(self, targets: list[Target], batches: list[Batch], fisher: Fisher | None = None) -> None:
         """With `fisher`, rounding minimises the error in the model's output; without it, in each layer's own."""
@@ -51,7 +50,7 @@ class Calibration:
         replay = Replay(model, self.targets, self.batches, trace)
         self._quantize_all(replay, trace)
         if not replay.confirm():
-            replay.forget()
+            replay.stop_skipping()
             self._rounded = roundings()
             self._quantize_all(replay, trace)
         return self._rounded
@@ -66,7 +65,7 @@ class Calibration:
             for group in trace.groups():
                 replay.finished.update(self._quantize(replay, group))
                 progress.update(len(group.members))
-                if not self._warned and (cause := replay.slowness()):
+                if not self._warned and (cause := replay.why_slow()):
                     self._warned = True
                     warnings.warn(f"{_SLOW}, since {cause}.", stacklevel=4)
 
@@ -79,7 +78,10 @@ class Calibration:
             some = experts[start : start + count]
             statistics = self._collect(replay, group, some)
             for expert in some:
-                self._solve(statistics.pop(expert), results, expert)
+                for format in dict.fromkeys(result.format for result in results.values()):
+                    alike = {index: result for index, result in results.items() if result.format == format}
+                    self._solve(statistics[expert], format, alike, expert)
+                del statistics[expert]
         return results
 
     def _collect(self, replay: Replay, group: Group, experts: list[int | None]) -> dict[int | None, Statistics]:
@@ -87,7 +89,7 @@ class Calibration:
             try:
                 return self._statistics(replay, group, experts)
             except Exception:  # Skipping may have caused the error. If not, the run below raises it again.
-                replay.forget()
+                replay.stop_skipping()
         return self._statistics(replay, group, experts)
 
     def _statistics(self, replay: Replay, group: Group, experts: list[int | None]) -> dict[int | None, Statistics]:
@@ -114,36 +116,21 @@ class Calibration:
                     raise ValueError(f"batch {number} gives {target.fqn} an input with a NaN or an Inf")
                 with torch.autocast(device.type, enabled=False):
                     if aligned and same_tokens(*rows):
-                        firsts = batch.firsts(x) if self._causal else None
-                        result[expert].add(rows[0], rows[1], self._saliences(group, batch, len(rows[0])), firsts)
+                        firsts = batch.first_tokens(x) if self._causal else None
+                        saliences = self._fisher.saliences(group.members, batch, len(rows[0])) if self._fisher else []
+                        result[expert].add(rows[0], rows[1], saliences, firsts)
                     else:
                         result[expert].add(rows[0])
         return result
 
-    def _saliences(self, group: Group, batch: Batch, rows: int) -> list[torch.Tensor]:
-        found = [self._fisher.salience(index, batch) for index in group.members] if self._fisher else []
-        return [salience for salience in found if salience is not None and len(salience) == rows]
-
-    def _solve(self, statistics: Statistics, results: dict[int, MXTensor], expert: int | None) -> None:
-        by_format = defaultdict[Format, dict[int, MXTensor]](dict)
-        for index, result in results.items():
-            by_format[result.format][index] = result
-        for format, alike in by_format.items():
-            self._solve_format(statistics, format, alike, expert)
-
-    def _solve_format(
-        self, statistics: Statistics, format: Format, results: dict[int, MXTensor], expert: int | None
-    ) -> None:
+    def _solve(self, statistics: Statistics, format: Format, results: dict[int, MXTensor], expert: int | None) -> None:
         targets = [self.targets[index] for index in results]
         names = [target.fqn if expert is None else f"{target.fqn}[{expert}]" for target in targets]
-        if not statistics.reached:
-            self.uncalibrated.update(dict.fromkeys(names, _UNREACHED))
-            return
         pick = ... if expert is None else expert
         with torch.autocast(statistics.hessian.device.type, enabled=False):
             solver = Solver(statistics, format)
             if solver.problem:
-                self.uncalibrated.update(dict.fromkeys(names, solver.problem))
+                self.uncalibrated.update(dict.fromkeys(names, solver.problem if statistics.reached else _UNREACHED))
                 return
             weights = [target.weight.detach().movedim(target.axis, -1)[pick] for target in targets]
             couplings = [self._fisher.couplings(index) for index in results] if self._fisher else []

@@ -1,4 +1,4 @@
-"""What the model's output says about each layer: which tokens matter, and which of its outputs' errors cancel.
+"""Gradient statistics for each layer: which tokens matter most, and which output features' errors can cancel.
 
 Both are parts of the Fisher information, and come from the gradients at the layer's output. A token's salience is the
 squared length of its gradient. The couplings are the gradients' Gram matrix, kept in panels of neighbouring outputs.
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from mxquant.accuracy.batches import Batch
-from mxquant.accuracy.gradients import Gradients, frozen
+from mxquant.accuracy.gradients import Gradients
 from mxquant.accuracy.interception import Product, ProductInterceptor, merged_last
 from mxquant.accuracy.paging import note_use
-from mxquant.accuracy.stash import stashing
+from mxquant.accuracy.stash import differentiating
 from mxquant.quantize import Target
 
 _BATCHES = 32  # Only this many batches get a backward pass, which is slow. The solver's Hessians use all of them.
@@ -39,7 +39,7 @@ class Fisher:
         self._grams: dict[int, list[Tensor]] = {}  # G'G for each panel of outputs
         self._rows = defaultdict[int, int](int)
         for batch in tqdm(batches[:_BATCHES], desc="Gradients", unit="batch", disable=None):
-            with frozen(model), stashing(model):
+            with differentiating(model):
                 with ProductInterceptor(targets, functools.partial(self._multiply, batch)):
                     output = batch.run(model)
                 self._gradients.backward(batch, output)
@@ -72,9 +72,10 @@ class Fisher:
                     gram.addmm_(panel.T, panel)
             self._rows[index] += len(rows)
 
-    def salience(self, index: int, batch: Batch) -> Tensor | None:
-        """How much each of a batch's rows matters at a target, or None if they are taken to be alike."""
-        return self._saliences[index].get(batch.number)
+    def saliences(self, indices: Sequence[int], batch: Batch, rows: int) -> list[Tensor]:
+        """How much each of a batch's rows matters, for those of the targets at which rows differ in importance."""
+        found = (self._saliences[index].get(batch.number) for index in indices)
+        return [salience for salience in found if salience is not None and len(salience) == rows]
 
     def couplings(self, index: int) -> list[Tensor]:
         """For each panel of a target's outputs, a matrix F such that errors e in them cost e'Fe. Empty if unknown."""

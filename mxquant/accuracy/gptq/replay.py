@@ -1,11 +1,11 @@
-"""Run a model up to a group of weights, again and again, without paying for the layers that are finished.
+"""Run a model up to each group of weights in turn, skipping the layers whose weights are already quantized.
 
 Every run goes through the model's own `forward`, so masks, positions and other arguments reach each block as they
-always do. But a finished block of a stack returns its output from the run before, and once the next block has a kept
-output too, NaN in its place. So each batch holds one block's activations.
+always do. But a finished block returns its cached output from an earlier run. Once the next block's output is cached
+too, NaN replaces this one. So each batch holds the activations of one block only.
 
 That is wrong for a model that uses a dropped output, or depends on a side effect of a skipped block. So for every
-batch, the dense inputs that arrive must equal the trace's exactly, and `forget` turns skipping off if they do not.
+batch, the dense inputs that arrive must equal the trace's exactly, and `stop_skipping` is called if they do not.
 The quantized model makes the same calls as the dense one unless it branches on values, which `confirm` covers.
 """
 
@@ -25,28 +25,11 @@ from mxquant.accuracy.interception import Product, ProductInterceptor
 from mxquant.quantize import Target
 from mxquant.tensor import MXTensor
 
-_FEW_WEIGHTS = 12  # Running this many again for each group costs too little to warn of.
+_FEW_WEIGHTS = 12  # Running this many weights again for each group is too cheap to need a warning.
 
 
-class Diverged(Exception):
-    """A run that skipped finished layers did not behave as the whole model does."""
-
-
-class _Arrived(BaseException):
+class _StopForward(BaseException):
     """Ends a forward early. It is a BaseException so that a model's own `except Exception` lets it through."""
-
-
-@dataclass(frozen=True)
-class _Dropped:
-    """Takes the place of a tensor that only a finished block needed."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    def filled(self) -> Tensor:
-        value = torch.nan if self.dtype.is_floating_point else 0
-        return torch.full(self.shape, value, dtype=self.dtype, device=self.device)
 
 
 @dataclass
@@ -54,16 +37,12 @@ class _Run:
     group: Group
     batch: int
     quantized: bool
-    kept: dict[nn.Module, Any]
+    cache: dict[nn.Module, Any]
     called: set[nn.Module] = field(default_factory=set)
-    met: set[int] = field(default_factory=set)  # unfinished weights
+    unfinished: set[int] = field(default_factory=set)  # weights used in this run that are not quantized yet
     repeated: set[int] = field(default_factory=set)  # finished weights that were multiplied again
     inputs: list[tuple[int | None, Tensor]] = field(default_factory=list)
     fingerprints: list[int] = field(default_factory=list)  # of the dense inputs
-    fill: Callable[[_Dropped], Tensor] = field(default_factory=lambda: functools.cache(_Dropped.filled))
-
-    def restore(self, x: Tensor | _Dropped) -> Tensor:
-        return self.fill(x) if isinstance(x, _Dropped) else x.clone()
 
 
 class Replay:
@@ -77,7 +56,7 @@ class Replay:
         self._targets = targets
         self._interceptor = ProductInterceptor(targets, self._multiply)
         self._unconfirmed: list[dict[int, int]] = [{} for _ in batches]  # fingerprints of first quantized inputs
-        self._kept: dict[tuple[int, bool], dict[nn.Module, Any]] = {}
+        self._caches: dict[tuple[int, bool], dict[nn.Module, Any]] = {}
         self._run: _Run
 
         self._blocks = blocks = {*trace.predecessors, *trace.predecessors.values()}
@@ -93,18 +72,18 @@ class Replay:
     def attached(self) -> Iterator[None]:
         """Route the skippable modules' calls through `_forward`."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self._kept.clear)
+            stack.callback(self._caches.clear)
             for module in self._skippable:
                 forward = functools.partial(self._forward, module, module.forward)
                 stack.enter_context(overriding(module, "forward", forward))
             yield
 
-    def forget(self) -> None:
+    def stop_skipping(self) -> None:
         """Run the whole model from now on."""
         self.skipping = False
-        self._kept.clear()
+        self._caches.clear()
 
-    def slowness(self) -> str | None:
+    def why_slow(self) -> str | None:
         """Why most of the model is run again for each group, if it is."""
         if self.trace.predecessors and not self.skipping:
             return "the model calls a block twice, or needs an earlier block's output or side effect"
@@ -114,12 +93,12 @@ class Replay:
 
     def inputs(self, group: Group, batch: int, quantized: bool) -> list[tuple[int | None, Tensor]]:
         """The expert and the input of each of the group's products, for one batch in one stream."""
-        self._run = run = _Run(group, batch, quantized, self._kept.setdefault((batch, quantized), {}))
-        checked = bool(run.kept) and not quantized
-        with contextlib.suppress(_Arrived), self._interceptor:
+        self._run = run = _Run(group, batch, quantized, self._caches.setdefault((batch, quantized), {}))
+        checked = bool(run.cache) and not quantized
+        with contextlib.suppress(_StopForward), self._interceptor:
             self.batches[batch].run(self.model)
         if checked and run.fingerprints != self.trace.fingerprints[batch].get(group.members[0], []):
-            raise Diverged
+            raise RuntimeError("skipping finished blocks changed a later layer's input")
         self._most_repeated = max(self._most_repeated, len(run.repeated))
         return run.inputs
 
@@ -148,41 +127,41 @@ class Replay:
         if index in self.finished:
             run.repeated.add(index)
             return product.quantized(self.finished[index]) if run.quantized else product.dense()
-        if index in run.group.beyond:
-            raise _Arrived
-        final = not run.met  # Every weight before this one is finished, so its input will not change.
-        run.met.add(index)
+        if index in run.group.later:
+            raise _StopForward
+        final = not run.unfinished  # Every weight before this one is finished, so its input will not change.
+        run.unfinished.add(index)
         if index == run.group.members[0]:
-            if run.kept and not run.quantized:
+            if run.cache and not run.quantized:
                 run.fingerprints.append(fingerprint(product.input))
-            elif run.kept and final and self.trace.branches:
+            elif run.cache and final and self.trace.branches:
                 self._unconfirmed[run.batch][index] = fingerprint(product.input)
             run.inputs.extend((expert, x.clone()) for expert, x in product.inputs())
             if run.group.once:
-                raise _Arrived
+                raise _StopForward
         return product.dense()
 
     def _forward(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         run = self._run
         again = module in run.called
         run.called.add(module)
-        if module in run.kept:
-            if again:  # One output cannot stand for two calls.
-                raise Diverged
-            return tree_map_only((Tensor, _Dropped), run.restore, run.kept[module])
+        if module in run.cache:
+            if again:
+                raise RuntimeError("one cached output cannot serve two calls of a block")
+            return tree_map_only(Tensor, Tensor.clone, run.cache[module])
         output = forward(*args, **kwargs)
         # Some attention modules also return their attention matrices, which are too large to keep for every batch.
         small = module in self._blocks or sum(_sizes(output)) <= 2 * next(_sizes((args, kwargs)), 0)
-        if self.skipping and small and not run.met:
+        if self.skipping and small and not run.unfinished:
             for part in module.modules():
-                run.kept.pop(part, None)
-            run.kept[module] = tree_map_only(Tensor, Tensor.clone, output)
-            if (previous := self.trace.predecessors.get(module)) in run.kept:
-                old = run.kept[previous]
-                run.kept[previous] = tree_map_only(Tensor, _drop, old)
+                run.cache.pop(part, None)
+            run.cache[module] = tree_map_only(Tensor, Tensor.clone, output)
+            if (previous := self.trace.predecessors.get(module)) in run.cache:
+                old = run.cache[previous]
+                run.cache[previous] = tree_map_only(Tensor, _drop, old)
                 if previous in self._nested and type(old) is tuple:
                     # The block around it may return its other outputs, as T5's does a position bias.
-                    run.kept[previous] = run.kept[previous][:1] + old[1:]
+                    run.cache[previous] = run.cache[previous][:1] + old[1:]
         return output
 
 
@@ -190,5 +169,6 @@ def _sizes(tree: Any) -> Iterator[int]:
     return (x.numel() for x in tree_leaves(tree) if isinstance(x, Tensor))
 
 
-def _drop(x: Tensor) -> _Dropped:
-    return _Dropped(x.shape, x.dtype, x.device)
+def _drop(x: Tensor) -> Tensor:
+    """A placeholder of x's shape that takes no memory, for an output that only a finished block needed."""
+    return x.new_full((), torch.nan if x.is_floating_point() else 0).expand(x.shape)

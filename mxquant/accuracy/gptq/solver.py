@@ -7,29 +7,29 @@ t = w + H^-1 X'D w. So the solver moves w to t, chooses scales, rounds by GPTQ, 
 Matrices are [inputs, outputs] here, so that each step works on a contiguous row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from mxquant import reference
-from mxquant.accuracy.gptq.stages import STAGES, Stages
 from mxquant.formats import Element, Format, Packed
 from mxquant.ops.products import HAS_BFLOAT16_DOT
 
 DAMPING = 0.15  # as a share of the Hessian's mean diagonal
 DAMPING_ROWS = 16384  # Beyond this many rows, that share falls with the square root of their number.
-DAMPING_PER_INPUT = 0.5  # more of it, times inputs / rows: the fewer the rows, the less their Hessian is trusted
+DAMPING_PER_INPUT = 0.5  # extra damping, times inputs / rows, since few rows give a noisy Hessian
 OUTLIER = 4.0  # a row is scaled down until it counts for no more than this many median rows
 FIRST_TOKENS = 1 / 16  # the first tokens of sequences are then made to count for at least this share of the rows
 REFINEMENTS = 2
+STAGES = 8  # With `Fisher.couplings`, a matrix's outputs are rounded in this many stages.
 
 _PANEL = 64  # steps between matrix products
 _SCALE_STEPS = {"e8m0": (0, 1, -1), "e4m3": (0, 1, -1, 2, -2, 3, 4, 5)}  # candidates, in codes from the first guess
 
 
 class Statistics:
-    """Sums over the inputs of a matrix: `hessian` is X'X and `drift` is X'D."""
+    """Sums over the inputs of a matrix: `hessian` is the lower triangle of X'X, and `drift` is X'D."""
 
     def __init__(self, width: int, device: torch.device, paired: bool) -> None:
         self.hessian = torch.zeros(width, width, dtype=torch.float32, device=device)
@@ -40,15 +40,15 @@ class Statistics:
     def add(
         self, x: Tensor, dense: Tensor | None = None, saliences: Sequence[Tensor] = (), firsts: Tensor | None = None
     ) -> None:
-        """Add rows. `dense` holds the same rows in the dense model; without it, `drift` is given up.
+        """Add rows. `dense` holds the same rows in the dense model; without it, `drift` becomes None.
 
-        `saliences` holds `Fisher.salience` for the weights that take these rows: how much each row matters.
+        `saliences` holds `Fisher.saliences` for the weights that take these rows: how much each row matters.
         `firsts` is True at the rows that start a causal language model's sequences.
         """
         self.reached = True
         if dense is None:
             self.drift = None
-        # Rows that have only bfloat16's digits anyway lose little if their products, which are far faster, have too.
+        # Products in bfloat16 are far faster on some CPUs, and lose little if the rows are bfloat16 already.
         dtype = x.dtype if x.dtype == torch.bfloat16 and x.is_cpu and HAS_BFLOAT16_DOT else torch.float32
         x, dense = x.float(), None if dense is None else dense.float()
         sizes = x.norm(dim=1) if dense is None else torch.maximum(x.norm(dim=1), dense.norm(dim=1))
@@ -74,10 +74,6 @@ class Statistics:
             _add_product(self.drift, weighted.T, (dense - x).mul_(weights).to(dtype))
         self.rows += len(nonzero)
 
-    def symmetric(self) -> Tensor:
-        """The whole Hessian, of which `hessian` holds the lower triangle."""
-        return self.hessian.tril().add_(self.hessian.tril(-1).T)
-
 
 def same_tokens(x: Tensor, dense: Tensor) -> bool:
     """Whether x's rows are those of `dense`, in order. A layer after a top-k gets as many tokens, but not the same."""
@@ -87,8 +83,8 @@ def same_tokens(x: Tensor, dense: Tensor) -> bool:
     distances = torch.cdist(x[::step].float(), dense.float())
     own = distances[:, ::step].diagonal()
     # A misplaced row is about as far from its dense partner as from any dense row, and much nearer to another one.
-    strays = (2 * own > distances.median(1).values) & (own > 2 * distances.amin(1))
-    return 6 * int(strays.sum()) <= len(own)  # Rounding alone makes a few percent of rows look misplaced.
+    misplaced = (2 * own > distances.median(1).values) & (own > 2 * distances.amin(1))
+    return 6 * int(misplaced.sum()) <= len(own)  # Rounding alone makes a few percent of rows look misplaced.
 
 
 def _add_gram(total: Tensor, x: Tensor) -> None:
@@ -112,7 +108,7 @@ def round_to(x: Tensor, element: Element) -> Tensor:
     return x.add_(shift).sub_(shift)
 
 
-def _stored(x: Tensor, format: Format) -> Tensor:
+def _to_stored_basis(x: Tensor, format: Format) -> Tensor:
     """The last dimension of x in the basis that the format stores: padded to whole blocks, and rotated."""
     blocks = reference.to_blocks(x, format)
     return (reference.rotate(blocks) if format.hadamard else blocks).flatten(-2)
@@ -124,28 +120,23 @@ class Solver:
     def __init__(self, statistics: Statistics, format: Format) -> None:
         self.format = format
         self.problem: str | None = None
-        hessian = statistics.symmetric()
-        level = hessian.diagonal().mean()
-        if not 0 < level < torch.inf:
-            self.problem = f"the squares of its inputs {'were all zero' if level == 0 else 'overflowed'}"
+        hessian = statistics.hessian.tril().add_(statistics.hessian.tril(-1).T)
+        mean = hessian.diagonal().mean()
+        if not 0 < mean < torch.inf:
+            self.problem = f"the squares of its inputs {'were all zero' if mean == 0 else 'overflowed'}"
             return
-        hessian /= level
+        hessian /= mean
         self.dead = int((hessian.diagonal() == 0).sum())
         self.singular = statistics.rows < len(hessian) - self.dead or _singular(hessian)
 
-        hessian = _stored(_stored(hessian, format).T, format)
+        hessian = _to_stored_basis(_to_stored_basis(hessian, format).T, format)
         damping = DAMPING * min(1, DAMPING_ROWS / statistics.rows) ** 0.5
         hessian.diagonal().add_(damping + DAMPING_PER_INPUT * min(1, len(hessian) / statistics.rows))
-        # The largest inputs go first, while there are many others left to make up for their errors.
-        self.order = hessian.diagonal().argsort(descending=True, stable=True)
-        self.hessian = hessian = hessian[self.order.unsqueeze(1), self.order]
-        # Factored from the last input backwards, H = R'R with R lower triangular, and no inverse is needed.
-        backwards, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
-        if failed:
+        try:
+            self.order, self.hessian, self.factor = _ordered_cholesky(hessian)
+        except torch.linalg.LinAlgError:
             self.problem = "its Hessian could not be factored"
-            return
-        self.factor = backwards.flip(0, 1).T.contiguous()
-        self.drift = None if statistics.drift is None else statistics.drift / level
+        self.drift = None if statistics.drift is None else statistics.drift / mean
 
     def solve(self, weights: list[Tensor], outs: list[Packed], couplings: Sequence[list[Tensor]] = ()) -> None:
         """Overwrite `outs`, the plain roundings of [outputs, inputs] `weights`. Tensor and row scales are kept.
@@ -156,14 +147,13 @@ class Solver:
         if not any(couplings):
             self._round(targets, outs)
             return
-        stages = [Stages(target, panels) for target, panels in zip(targets, couplings, strict=True)]
-        for _ in range(STAGES):
-            outputs, aims = zip(*(each.next() for each in stages), strict=True)
+        errors = [torch.zeros_like(target) for target in targets]
+        for stage in zip(*map(_stages, targets, errors, couplings), strict=True):
+            outputs, corrected = zip(*stage, strict=True)
             parts = [out.rows(some) for out, some in zip(outs, outputs, strict=True)]
-            for each, values in zip(stages, self._round(aims, parts), strict=True):
-                each.finish(values)
-            for out, some, part in zip(outs, outputs, parts, strict=True):
-                out.qdata[some], out.scale[some] = part.qdata, part.scale
+            for i, (some, rounded) in enumerate(zip(outputs, self._round(corrected, parts), strict=True)):
+                errors[i][:, some] = targets[i][:, some] - rounded
+                outs[i].qdata[some], outs[i].scale[some] = parts[i].qdata, parts[i].scale
 
     def _round(self, targets: Sequence[Tensor], outs: list[Packed]) -> Sequence[Tensor]:
         """Store the codes and block scales for each target in its `out`, and return the values that they stand for."""
@@ -189,12 +179,48 @@ class Solver:
 
     def _target(self, weight: Tensor) -> Tensor:
         """The unrounded weights that best give the dense outputs from the quantized model's inputs."""
-        target = _stored(weight, self.format).T[self.order].contiguous()
+        target = _to_stored_basis(weight, self.format).T[self.order].contiguous()
         if self.drift is not None:
-            pull = _stored(weight @ self.drift.T, self.format).T[self.order]
-            pull = torch.linalg.solve_triangular(self.factor.T, pull, upper=True)
-            target += torch.linalg.solve_triangular(self.factor, pull, upper=False)
+            correction = _to_stored_basis(weight @ self.drift.T, self.format).T[self.order]
+            correction = torch.linalg.solve_triangular(self.factor.T, correction, upper=True)
+            target += torch.linalg.solve_triangular(self.factor, correction, upper=False)
         return target
+
+
+def _ordered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The order of rounding, the matrix permuted to that order, and a lower triangular R with R'R equal to that."""
+    # The largest diagonal entries go first, while there are many others left to make up for their errors.
+    order = matrix.diagonal().argsort(descending=True, stable=True)
+    matrix = matrix[order.unsqueeze(1), order]
+    # Factoring from the last index backwards gives GPTQ's factor without inverting the matrix.
+    return order, matrix, torch.linalg.cholesky(matrix.flip(0, 1)).flip(0, 1).T.contiguous()
+
+
+def _stages(target: Tensor, errors: Tensor, panels: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each stage's output indices, and the values to round for them. The caller fills in `errors` as it goes.
+
+    Errors e in the outputs cost e'Fe, where `panels` holds the blocks on F's diagonal. With F = R'R that is |Re|^2, and
+    a stage's rows of R involve only its own outputs and earlier ones. So it gets the values that make its rows zero.
+    """
+    if not panels:
+        indices = torch.arange(target.shape[1], device=target.device)
+        yield from ((some, target[:, some]) for some in indices.tensor_split(STAGES))
+        return
+    factors, offset = [], 0
+    for panel in panels:
+        order, _, factor = _ordered_cholesky(panel)
+        factors.append((offset + order, factor))
+        offset += len(panel)
+    for stage in range(STAGES):
+        outputs, corrected = [], []
+        for order, factor in factors:
+            start, end = len(order) * stage // STAGES, len(order) * (stage + 1) // STAGES
+            feedback = torch.linalg.solve_triangular(
+                factor[start:end, start:end], factor[start:end, :start], upper=False
+            )
+            outputs.append(order[start:end])
+            corrected.append(target[:, outputs[-1]].addmm_(errors[:, order[:start]], feedback.T))
+        yield torch.cat(outputs), torch.cat(corrected, 1)
 
 
 def _singular(hessian: Tensor) -> bool:
@@ -241,8 +267,8 @@ def _sweep(target: Tensor, steps: list[Tensor], factor: Tensor, element: Element
     errors = torch.empty_like(target)
     for start in range(0, len(target), _PANEL):
         panel = slice(start, start + _PANEL)
-        aims = torch.addmm(target[panel], feedback[panel, :start], errors[:start])
-        _round_panel(aims, target[panel], steps[panel], feedback[panel, panel], element, errors[panel])
+        corrected = torch.addmm(target[panel], feedback[panel, :start], errors[:start])
+        _round_panel(corrected, target[panel], steps[panel], feedback[panel, panel], element, errors[panel])
     return errors
 
 
@@ -260,9 +286,9 @@ def _refine(target: Tensor, errors: Tensor, steps: list[Tensor], hessian: Tensor
 
 
 def _round_panel(
-    aims: Tensor, origins: Tensor, steps: list[Tensor], feedback: Tensor, element: Element, out: Tensor
+    corrected: Tensor, origins: Tensor, steps: list[Tensor], feedback: Tensor, element: Element, out: Tensor
 ) -> None:
-    """Set out[i] to origins[i] - round(aims[i] + feedback[i, :i] @ out[:i]), for each i in turn."""
-    for i, (aim, origin, step, row) in enumerate(zip(aims, origins, steps, out, strict=True)):
-        aim.addmv_(out[:i].T, feedback[i, :i])
-        torch.addcmul(origin, round_to(aim.div_(step), element), step, value=-1, out=row)
+    """Set out[i] to origins[i] - round(corrected[i] + feedback[i, :i] @ out[:i]), for each i in turn."""
+    for i, (value, origin, step, row) in enumerate(zip(corrected, origins, steps, out, strict=True)):
+        value.addmv_(out[:i].T, feedback[i, :i])
+        torch.addcmul(origin, round_to(value.div_(step), element), step, value=-1, out=row)

@@ -1,4 +1,4 @@
-"""What a first run shows: the order of a model's weights, which share an input, and which modules form a stack."""
+"""Run the dense model once, to find the order of its weights, which share an input, and which blocks are chained."""
 
 import contextlib
 import itertools
@@ -30,7 +30,7 @@ class Group:
 
     members: tuple[int, ...]
     once: bool  # they are used at most once in a forward
-    beyond: frozenset[int]  # the weights that are first used after the last use of these
+    later: frozenset[int]  # the weights that are first used after the last use of these
 
 
 class Trace:
