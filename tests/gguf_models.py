@@ -58,7 +58,7 @@ def build(family="Llama", config=MXFP4, head=None, dtype=torch.float32, **change
     torch.manual_seed(0)
     model = model_class._from_config(model_class.config_class(**BASE | FAMILIES[family] | changes), dtype=dtype).eval()
     for parameter in model.parameters():  # Norms start as ones and biases as zeros, which would hide mistakes.
-        if parameter.dim() == 1 or not parameter.any():
+        if not parameter.is_meta and (parameter.dim() == 1 or not parameter.any()):
             parameter.data += 0.2 * torch.randn_like(parameter)
     if config:
         quantize_(model, config)

@@ -154,7 +154,7 @@ def test_edited_keys_outrank_our_own_records(hf, gguf, stored, tmp_path):
 def test_a_split_file(hf, parts, stored, tmp_path):
     keys, tensors = parts.container.read(stored)
     first, second = (tmp_path / f"m-0000{index}-of-00002.gguf" for index in (1, 2))
-    parts.container.write({**keys, "split.count": 2}, dict(list(tensors.items())[:5]), first)
+    parts.container.write({**keys, "split.count": np.uint16(2)}, dict(list(tensors.items())[:5]), first)
     with pytest.raises(FileNotFoundError, match=second.name):
         hf.load(first)
     parts.container.write({"general.architecture": "qwen2", "split.count": 2}, dict(list(tensors.items())[5:]), second)

@@ -24,3 +24,4 @@ class Export(NamedTuple):
     settings: Mapping[str, Any] = {}  # entries of config.json that replace the model's own
     notes: tuple[str, ...] = ()  # what the user must know before handing the checkpoint to another tool
     write_file: Callable[[Path], None] | None = None  # set, in place of the contents, if the format is a single file
+    nbytes: int | None = None  # the size of that file, which is known for a model on the meta device too

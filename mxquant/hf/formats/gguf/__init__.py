@@ -36,9 +36,21 @@ def read(location: Location, variant: str | None) -> Checkpoint:
 
 
 def write(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
-    """The model and its tokenizer as a GGUF file. Raises ValueError if llama.cpp would compute anything else."""
+    """The model and its tokenizer as a GGUF file. Raises ValueError if llama.cpp would compute anything else.
+
+    A model on the meta device gets every check that needs no values, and an export that has the file's size.
+    """
     from mxquant.hf.formats.gguf import writing
 
-    if tokenizer is None:
-        raise ValueError("the file includes the model's tokenizer, so pass it as tokenizer=")
     return writing.export(model, state, tokenizer)
+
+
+def stored_bytes(weight: Tensor, name: str | None = None, model: Any = None) -> int:
+    """The size of a packed or dense weight in the file. Raises ValueError if GGUF cannot hold it. It may be meta.
+
+    With its parameter's name and the model, this also follows the rules for that parameter: a router is float32, some
+    families store a tied head twice, and some weights cannot be NVFP4. It then includes the entries in the header.
+    """
+    from mxquant.hf.formats.gguf import writing
+
+    return writing.stored_bytes(weight, name, model)

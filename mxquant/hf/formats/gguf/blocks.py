@@ -37,7 +37,7 @@ _NEGLIGIBLE_BITS = 8
 
 
 def checked_type(packed: Packed) -> Type:
-    """The type that holds these values. Raises ValueError if there is none."""
+    """The type that holds these values, or on the meta device, this format. Raises ValueError if there is none."""
     format = packed.format
     kind = _TYPES.get((format.elem_dtype, format.scale_type))
     # A longer block is written as several with the same scale.
@@ -45,7 +45,7 @@ def checked_type(packed: Packed) -> Type:
         raise ValueError(f"GGUF has no type for {format.spec}, only for MXFP4, NVFP4, MXINT8 and MXFP6 e2m3")
     if packed.length % (size := gguf.GGML_QUANT_SIZES[kind][0]):
         raise ValueError(f"its rows have {packed.length} values, and {kind.name} needs a multiple of {size}")
-    largest = int(packed.scale.max())
+    largest = 0 if packed.scale.is_meta else int(packed.scale.max())
     if largest >= (0x7F if kind == Type.NVFP4 else 0xFF):
         raise ValueError("it has NaN or negative scales, which llama.cpp would read as other values")
     step = largest - 127 - format.element.mbits

@@ -1,6 +1,5 @@
 """The GGUF file: a header with metadata and a table of tensors, and then the tensors' bytes."""
 
-import contextlib
 import math
 import os
 import re
@@ -18,10 +17,17 @@ from gguf import GGUFValueType
 from mxquant.checkpoint.records import errors_in
 from mxquant.hf.formats.gguf import MAGIC
 
+# Values of the usual types are Python's: uint32, float32, bool, strings, and lists of int32, float32, bool or strings.
+# Any other value is a numpy scalar or array, so that it is written again with the type that it had.
 Metadata = dict[str, Any]
 
 ARCHITECTURE = "general.architecture"
 _LONGEST_ARRAY = 1 << 24  # Vocabularies have up to a million entries.
+_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+_DTYPES = {kind: np.dtype(scalar) for kind, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()}
+_KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
+_USUAL = {int: np.uint32, float: np.float32, bool: np.bool_}
+_USUAL_IN_LISTS = _USUAL | {int: np.int32}
 
 
 class Blob(NamedTuple):
@@ -35,31 +41,59 @@ class Blob(NamedTuple):
     def byte_shape(self) -> tuple[int, ...]:
         return gguf.quant_shape_to_byte_shape(self.shape, self.type)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its data, with the padding after it."""
+        return gguf.GGUFWriter.ggml_pad(math.prod(self.byte_shape), _ALIGNMENT)
+
 
 def write(metadata: Metadata, blobs: dict[str, Blob], path: Path) -> None:
     """Write the file, with one tensor's bytes in memory at a time."""
-    writer = gguf.GGUFWriter(path, metadata[ARCHITECTURE])
-    for key, value in metadata.items():
-        kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-        if key != ARCHITECTURE:  # The writer has added that one.
-            writer.add_key_value(key, value, kind)
-    for name, blob in blobs.items():
-        writer.add_tensor_info(name, blob.byte_shape, np.dtype(np.uint8), math.prod(blob.byte_shape), blob.type)
-    with contextlib.closing(writer):
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    # The writer would use numpy's `tofile`, whose errors do not give their cause, such as a full disk.
-    with path.open("ab") as stream:
-        writer.write_padding(stream, stream.tell())
+    with path.open("wb") as stream:
+        stream.write(header(metadata, blobs))
         for blob in blobs.values():
-            writer.write_padding(stream, stream.write(np.ascontiguousarray(blob.read()).data))
+            stream.write(bytes(-stream.write(np.ascontiguousarray(blob.read()).data) % _ALIGNMENT))
+
+
+def header(metadata: Metadata, blobs: dict[str, Blob]) -> bytes:
+    """The bytes before the first tensor. gguf.GGUFWriter can neither give their size nor write an empty array."""
+    parts, offset = [MAGIC, struct.pack("<IQQ", gguf.GGUF_VERSION, len(blobs), len(metadata))], 0
+    parts += [_string(key) + _value(value) for key, value in metadata.items()]
+    for name, blob in blobs.items():
+        parts.append(table_row(name, blob, offset))
+        offset += blob.nbytes
+    data = b"".join(parts)
+    return data + bytes(-len(data) % _ALIGNMENT)
+
+
+def table_row(name: str, blob: Blob, offset: int = 0) -> bytes:
+    rank = len(blob.shape)
+    return _string(name) + struct.pack(f"<I{rank}QIQ", rank, *reversed(blob.shape), blob.type, offset)
+
+
+def _string(text: str) -> bytes:
+    data = text.encode(errors="surrogateescape")
+    return struct.pack("<Q", len(data)) + data
+
+
+def _value(value: Any) -> bytes:
+    """A value's type, and then the value."""
+    if isinstance(value, str):
+        return struct.pack("<I", GGUFValueType.STRING) + _string(value)
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        start = struct.pack("<IIQ", GGUFValueType.ARRAY, GGUFValueType.STRING, len(value))
+        return start + b"".join(map(_string, value))
+    dtype = _USUAL_IN_LISTS[type(value[0])] if isinstance(value, list) else _USUAL.get(type(value))
+    array = np.asarray(value, dtype)
+    if array.ndim:
+        return struct.pack("<IIQ", GGUFValueType.ARRAY, _KINDS[array.dtype], len(array)) + array.tobytes()
+    return struct.pack("<I", _KINDS[array.dtype]) + array.tobytes()
 
 
 def read(path: Path) -> tuple[Metadata, dict[str, Blob]]:
     """The metadata and tensors of a file, or of the files that llama-gguf-split has cut it into."""
     metadata, blobs = _File(path).parse()
-    if not isinstance(count := metadata.get("split.count"), int) or count <= 1:
+    if not isinstance(count := metadata.get("split.count"), int | np.integer) or count <= 1:
         return metadata, blobs
     if not (match := re.fullmatch(rf"(.*)-\d{{5}}(-of-{count:05}\.gguf)", path.name)):
         raise ValueError(f"{path} is one of {count} parts, but is not named like NAME-00001-of-{count:05}.gguf")
@@ -87,7 +121,7 @@ class _File:
                 raise ValueError(f"it is {'big-endian' if version >> 24 else f'version {version}'}, which is not read")
             metadata = _by_name((self._string(), self._value(*self._unpack("I"))) for _ in range(keys))
             table = _by_name((self._string(), self._table_row()) for _ in range(tensors))
-            alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+            alignment = metadata.get("general.alignment", _ALIGNMENT)
             if type(alignment) is not int or alignment < 1:
                 raise ValueError(f"general.alignment cannot be {alignment!r:.60}")
             return metadata, self._blobs(table, gguf.GGUFWriter.ggml_pad(self.stream.tell(), alignment))
@@ -107,20 +141,24 @@ class _File:
         return struct.unpack(f"<{layout}", self._bytes(struct.calcsize(f"<{layout}")))
 
     def _string(self) -> str:
-        return self._bytes(int.from_bytes(self._bytes(8), "little")).decode(errors="replace")
+        return self._bytes(int.from_bytes(self._bytes(8), "little")).decode(errors="surrogateescape")
 
     def _value(self, kind: int) -> Any:
-        return self._values(*self._unpack("IQ")) if kind == GGUFValueType.ARRAY else self._values(kind, 1)[0]
+        if kind == GGUFValueType.ARRAY:
+            values = self._values(*self._unpack("IQ"))
+            is_usual = isinstance(values, np.ndarray) and values.size and values.dtype in _USUAL_IN_LISTS.values()
+            return values.tolist() if is_usual else values
+        (value,) = self._values(kind, 1)
+        return value.item() if type(value) in _USUAL.values() else value
 
-    def _values(self, kind: Any, count: int) -> list[Any]:
+    def _values(self, kind: Any, count: int) -> Any:
         if count > _LONGEST_ARRAY:
             raise ValueError(f"it is damaged: its header has an array of {count} values")
         if kind == GGUFValueType.STRING:
             return [self._string() for _ in range(count)]
-        if kind not in gguf.GGUFReader.gguf_scalar_to_np:
+        if kind not in _DTYPES:
             raise ValueError(f"it is damaged: its header has a value of type {kind}")
-        dtype = np.dtype(gguf.GGUFReader.gguf_scalar_to_np[kind])
-        return np.frombuffer(self._bytes(count * dtype.itemsize), dtype).tolist()
+        return np.frombuffer(self._bytes(count * _DTYPES[kind].itemsize), _DTYPES[kind])
 
     def _table_row(self) -> tuple[int, int, tuple[int, ...]]:
         """A tensor's offset, type and shape."""

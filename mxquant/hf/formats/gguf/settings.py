@@ -150,6 +150,7 @@ class _Keys:
     def number(self, key: str, default: Any = None) -> Any:
         if (value := self.left.pop(key, default)) is None:
             raise ValueError(f"it has no {self.prefix}{key}")
+        value = value.item() if isinstance(value, np.generic) else value
         if type(value) not in ((int, float) if _is_float(key) else (int,)) or not 0 < value < math.inf:
             raise ValueError(f"{self.prefix}{key} must be one positive number, not {value!r:.60}")
         return value

@@ -68,6 +68,8 @@ def _probe() -> str:
 
 def to_keys(tokenizer: Any, size: int, end_ids: list[int]) -> Metadata:
     """The keys for a model with `size` embeddings that stops at `end_ids`. Raises ValueError if llama.cpp differs."""
+    if tokenizer is None:
+        raise ValueError("the file includes the model's tokenizer, so pass it as tokenizer=")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"it needs a tokenizer of the tokenizers library, and {type(tokenizer).__name__} is not one")
     text = tokenizer.backend_tokenizer.to_str()
@@ -166,7 +168,7 @@ def _backend(metadata: Metadata) -> Tokenizer:
     keys = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
     if (kind := keys.get("model", "none")) not in ("gpt2", "llama"):
         raise ValueError(f"its tokenizer is {kind!r:.60}, and mxquant reads gpt2 and llama")
-    tokens = keys["tokens"]
+    tokens = [token.encode(errors="surrogateescape").decode(errors="replace") for token in keys["tokens"]]
     vocab = {token: index for index, token in enumerate(tokens)}
     if kind == "llama":
         merges = generate_merges(vocab, dict(zip(tokens, keys["scores"], strict=True)))

@@ -2,12 +2,11 @@
 
 import collections
 import copy
-import functools
 import json
 import math
 import warnings
 from collections.abc import Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import gguf
@@ -31,22 +30,27 @@ _FILE_TYPES = {
     Type.NVFP4: gguf.LlamaFileType.MOSTLY_NVFP4,
     Type.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
 }
+_EMBED_TOKENS, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def stored_bytes(weight: Tensor, name: str | None, model: Any) -> int:
+    if name is None:
+        place = Place([""], is_weight=weight.dim() > 1, transposed=getattr(weight, "axis", -1) == weight.dim() - 2 >= 0)
+        return sum(blob.nbytes for _, blob in _blobs(weight, place))
+    family, names = _family(model), [name]
+    if name in (_EMBED_TOKENS, _LM_HEAD) and model.config.tie_word_embeddings:
+        names = [_EMBED_TOKENS, _LM_HEAD] if family.gguf.needs_head else [_EMBED_TOKENS]
+    blobs = _all_blobs(dict.fromkeys(names, weight), model.config, family)
+    return sum(len(container.table_row(name, blob)) + blob.nbytes for name, blob in blobs.items())
 
 
 def export(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
-    config, family = model.config, SUPPORTED.get(model.config.model_type)
-    if family is None or type(model) is not getattr(transformers, f"{family.prefix}ForCausalLM"):
-        families = ", ".join(family.prefix for family in SUPPORTED.values())
-        raise ValueError(f"GGUF is written for causal language models of {families}, not for {type(model).__name__}")
+    config, family = model.config, _family(model)
     metadata, rope_factors = settings.to_keys(config, family)
+    if config.tie_word_embeddings and _LM_HEAD in state and state[_LM_HEAD].is_meta:  # Meta tensors show no tie.
+        state = {name: tensor for name, tensor in state.items() if name != _LM_HEAD}
     _check_state(model, state)
-    if family.gguf.needs_head:
-        state = {"lm_head.weight": state["model.embed_tokens.weight"], **state}
-    places = architectures.places(family, config.num_hidden_layers, settings.head_size(config))
-    blobs: dict[str, Blob] = {}
-    for name, tensor in state.items():
-        with errors_in(name):
-            blobs.update(_blobs(tensor, places[name]))
+    blobs = _all_blobs({_LM_HEAD: state[_EMBED_TOKENS], **state} if family.gguf.needs_head else state, config, family)
     if rope_factors is not None:
         blobs[settings.ROPE_FACTORS] = _float32_blob(rope_factors)
 
@@ -55,19 +59,43 @@ def export(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
     metadata |= _general_keys(model, blobs) | tokens
     metadata[settings.FINGERPRINT] = settings.fingerprint(metadata)
     _warn_of_older_builds(family, blobs)
-    return Export({}, {}, None, write_file=functools.partial(container.write, metadata, blobs))
+
+    def write_file(path: Path) -> None:
+        if absent := [name for name, tensor in state.items() if tensor.is_meta]:
+            raise ValueError(f"the values of {listing(absent)} are offloaded or were never loaded")
+        container.write(metadata, blobs, path)
+
+    nbytes = len(container.header(metadata, blobs)) + sum(blob.nbytes for blob in blobs.values())
+    return Export({}, {}, None, write_file=write_file, nbytes=nbytes)
+
+
+def _family(model: Any) -> Family:
+    family = SUPPORTED.get(model.config.model_type)
+    if family is None or type(model) is not getattr(transformers, f"{family.prefix}ForCausalLM"):
+        families = ", ".join(family.prefix for family in SUPPORTED.values())
+        raise ValueError(f"GGUF is written for causal language models of {families}, not for {type(model).__name__}")
+    return family
 
 
 def _check_state(model: Any, state: dict[str, Tensor]) -> None:
     """llama.cpp builds the model from the config, so the tensors must be those that the config describes."""
     with torch.device("meta"):
         wanted = {name: t.shape for name, t in type(model)(copy.deepcopy(model.config)).state_dict().items()}
-    if "lm_head.weight" not in state:  # It is tied.
-        del wanted["lm_head.weight"]
+    if _LM_HEAD not in state:  # It is tied.
+        del wanted[_LM_HEAD]
     if different := wanted.items() ^ {(name, tensor.shape) for name, tensor in state.items()}:
         raise ValueError(f"the model differs from its config in {listing(sorted({name for name, _ in different}))}")
-    if absent := [name for name, tensor in state.items() if tensor.is_meta]:
-        raise ValueError(f"the values of {listing(absent)} are offloaded or were never loaded")
+
+
+def _all_blobs(state: dict[str, Tensor], config: Any, family: Family) -> dict[str, Blob]:
+    places = architectures.places(family, config.num_hidden_layers, settings.head_size(config))
+    blobs: dict[str, Blob] = {}
+    for name, tensor in state.items():
+        with errors_in(name):
+            if name not in places:
+                raise ValueError(f"llama.cpp's {family.gguf.name} has no such tensor")
+            blobs.update(_blobs(tensor, places[name]))
+    return blobs
 
 
 def _blobs(tensor: Tensor, place: Place) -> Iterator[tuple[str, Blob]]:
@@ -106,8 +134,8 @@ def _checked_type(weight: MXTensor, place: Place) -> Type:
 
 def _tensor_scales(packed: Packed, rows: Tensor) -> Tensor:
     """The factor of each expert's matrix, or of the only one."""
-    scales = packed.row_tensor_scales().view(-1, packed.shape[-2]).cpu()[:, rows]
-    if (scales != scales[:, :1]).any():
+    scales = packed.row_tensor_scales().view(-1, packed.shape[-2])[:, rows]
+    if not scales.is_meta and (scales != scales[:, :1]).any():
         raise ValueError("its rows have several tensor scales, and llama.cpp has one for each matrix")
     return scales[:, 0].reciprocal() if packed.format.reciprocal else scales[:, 0]
 
