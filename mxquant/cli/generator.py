@@ -5,7 +5,6 @@ Answers go to stdout, and sizes and speeds to stderr.
 
 import argparse
 import math
-import re
 import sys
 import time
 from typing import Any
@@ -17,12 +16,13 @@ from torch import Tensor
 from mxquant import MXTensor, hf
 from mxquant._messages import format_bytes
 from mxquant._torchao import FqnToConfig
-from mxquant.cli import options
+from mxquant.cli import options, settings
+from mxquant.cli.messages import printable
+from mxquant.cli.prompts import Message, PromptTokenizer
 from mxquant.hf.workflow import SourceModel, check_ids
 from mxquant.quantize.summary import bits_per_weight, model_bytes
 
 _HEAD = "int8"  # Each token reads the whole output head, and 8 bits cost it no visible accuracy.
-_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python passes on bytes of argv and stdin that it could not decode
 
 
 class _GivenDtype(argparse.Action):
@@ -45,8 +45,6 @@ def add_generator_arguments(parser: argparse.ArgumentParser, max_new_tokens: int
     parser.add_argument(
         "--max-new-tokens", type=options.positive_int, default=max_new_tokens, metavar="N", help="default: %(default)s"
     )
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    parser.add_argument("--seed", type=int, default=0, help="for sampling (default: %(default)s)")
     parser.add_argument("--device", default="cpu", help="default: %(default)s")
     parser.add_argument(
         "--dtype",
@@ -55,6 +53,7 @@ def add_generator_arguments(parser: argparse.ArgumentParser, max_new_tokens: int
         action=_GivenDtype,
         help="of activations (default: float32, or on a GPU the 16-bit type that it is fastest in)",
     )
+    settings.add_sampling_arguments(parser)
     options.add_format_arguments(parser, _HEAD)
     parser.set_defaults(given_dtype=None)
 
@@ -63,8 +62,7 @@ class TextGenerator:
     """The model that the arguments ask for. A packed checkpoint's layers stay as they are."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        if not 0 <= args.temperature < math.inf:
-            raise ValueError(f"--temperature must be 0 or more, not {args.temperature}")
+        flags = settings.from_flags(args)
         options.hide_progress_unless_at_a_terminal()
         source = SourceModel(args.model, device=args.device, trust_remote_code=args.trust_remote_code)
         self.args, self.device, arguments = args, source.device, options.format_options(args)
@@ -80,10 +78,10 @@ class TextGenerator:
         torch.manual_seed(args.seed)
         if not self.model.can_generate():
             raise ValueError(f"{args.model} is a {type(self.model).__name__}, which does not generate text")
-        # A checkpoint may ask for a static cache, which neither the kernels nor a later turn of `chat` could extend.
-        self.model.generation_config.cache_implementation = None
+        settings.apply(self.model.generation_config, flags)
         self.fusing = hf.fuse_(self.model)
         self.dense_dtype, self.tokenizer = source.checkpoint.dtype, source.tokenizer
+        self.tokenize = PromptTokenizer(self.tokenizer)
         self.context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self.opening = [] if args.system is None else [{"role": "system", "content": args.system}]
 
@@ -99,17 +97,8 @@ class TextGenerator:
         if not self.keeps_layers:
             options.print_advice(self.args, "pass --bits 6")
 
-    def tokenize(self, prompt: str | list[dict[str, str]], name: str) -> list[int]:
-        """The tokens of plain text, or of chat messages."""
-        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
-        if any(map(_UNDECODED.search, texts)):
-            raise ValueError(f"{name} is not valid {sys.getfilesystemencoding()} text")
-        if isinstance(prompt, str):
-            return self.tokenizer(prompt)["input_ids"]
-        return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"]
-
-    def encode(self, prompt: str | list[dict[str, str]], name: str) -> list[int]:
-        """Like `tokenize`, and raises ValueError if the model cannot take the tokens."""
+    def encode(self, prompt: str | list[Message], name: str) -> list[int]:
+        """The prompt's tokens. Raises ValueError if the model cannot take them."""
         ids = self.tokenize(prompt, name)
         if not ids:
             raise ValueError(f"{name} gave no tokens; does {self.args.model} have its tokenizer's files?")
@@ -120,39 +109,38 @@ class TextGenerator:
 
     @torch.inference_mode()
     def answer(self, ids: list[int], cache: Any = None) -> tuple[list[int], Any]:
-        """Stream what follows `ids`, of which `cache` may hold a part. Returns all the tokens, and their cache."""
-        args, tokenizer, inputs = self.args, self.tokenizer, torch.tensor([ids], device=self.device)
-        settings: dict[str, Any] = (
-            {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
-        )
-        if cache is not None:
-            settings["cache"] = cache
-        streamer = _TimedStreamer(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+        """Stream what follows `ids`, of which `cache` may hold a part. Returns the new tokens, and the cache."""
+        tokenizer, inputs = self.tokenizer, torch.tensor([ids], device=self.device)
+        streamer = _Streamer(tokenizer)
         output = self.model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
-            max_new_tokens=min(args.max_new_tokens, self.context - len(ids)),
-            num_beams=1,
+            max_new_tokens=min(self.args.max_new_tokens, self.context - len(ids)),
             pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+            tokenizer=tokenizer,  # for `stop_strings`
             streamer=streamer,
-            return_dict_in_generate=True,
-            **settings,
+            **({} if cache is None else {"cache": cache}),
         )
         print(streamer.report(), file=sys.stderr)
-        return output.sequences[0].tolist(), output.cache
+        return output.sequences[0, 1 - len(streamer.times) :].tolist(), output.cache
 
 
-class _TimedStreamer:
-    """A streamer that notes when the prompt and then each new token arrive."""
+class _Streamer(transformers.TextStreamer):
+    """Prints the answer as text, and notes when the prompt and then each new token arrive."""
 
-    def __init__(self, streamer: Any) -> None:
-        self.streamer = streamer
-        self.end = streamer.end
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.times: list[float] = []
+        self._held = ""  # a carriage return that may turn out to be half of a line end
 
     def put(self, ids: Tensor) -> None:
         self.times.append(time.perf_counter())
-        self.streamer.put(ids)
+        super().put(ids)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        text = self._held + text
+        self._held = "\r" if text.endswith("\r") and not stream_end else ""
+        super().on_finalized_text(printable(text.removesuffix(self._held)), stream_end)
 
     def report(self) -> str:
         start, first, *later = self.times

@@ -1,4 +1,4 @@
-"""Errors and warnings as the command prints them: on one line, and with flags in place of Python arguments."""
+"""Text as the command prints it: without terminal escapes, and with flags in place of Python arguments."""
 
 import argparse
 import re
@@ -7,7 +7,13 @@ from typing import Any
 
 _HF_EXTRA = ("transformers", "accelerate", "huggingface_hub", "gguf")
 # The library's messages write an argument as `name=value`, or as `name=` for any value.
-_ARGUMENT = re.compile(r"""(?<![^\s(])([a-z_]+)=(True|False|'[^']*'|"[^"]*"|\d[\d.]*(?<!\.)|(?![^\s,;]))""")
+_ARGUMENT = re.compile(r"""(?<![^\s(])([a-z]\w*)=(True|False|'[^']*'|"[^"]*"|\d[\d.]*(?<!\.)|(?![^\s,;]))""")
+_CONTROL = re.compile(r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tabs and line ends
+
+
+def printable(text: str) -> str:
+    """The text with each control character spelt out, as in `\\x1b`, so that a terminal cannot act on it."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 class Messages:
@@ -27,7 +33,7 @@ class Messages:
                 return action.option_strings[0] if match[2] == repr(action.const) else match[0]
             return " ".join(filter(None, [action.option_strings[0], match[2].strip("'\"")]))
 
-        return _ARGUMENT.sub(as_flag, text)
+        return printable(_ARGUMENT.sub(as_flag, text))
 
     def show_warning(self, message: Warning | str, *_: Any) -> None:
         """Stands in for `warnings.showwarning`."""

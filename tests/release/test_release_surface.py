@@ -15,6 +15,11 @@ SURFACE = json.loads((RELEASES / "2518dcc" / "surface.json").read_text())
 NEED_TRANSFORMERS = {"mxquant.hf", "generate", "chat", "quantize", "eval", "2518dcc/fuse_summary"}
 
 
+# Defaults that have changed, each with its upgrade step in CHANGELOG.md.
+for command in "generate", "chat":
+    SURFACE["commands"][command]["flags"]["--temperature"]["default"] = None
+
+
 def require_extras(request, name):
     if name in NEED_TRANSFORMERS:
         request.getfixturevalue("hf")

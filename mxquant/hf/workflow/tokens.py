@@ -99,7 +99,7 @@ def windows(text: str, tokenizer: Any, count: int, length: int, source: str = "t
     """Up to `count` windows of token ids, each [1, length], that do not overlap and are spread over the whole text."""
     ids = array.array("i")
     for piece in _PIECE.finditer(text):
-        ids.extend(tokenizer(piece[0], add_special_tokens=False, verbose=False)["input_ids"])
+        ids.extend(tokenizer(piece[0], add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"])
     start = _start(tokenizer)
     if len(ids) < max(length, FEWEST_TOKENS):
         raise ValueError(
@@ -153,7 +153,7 @@ def sample(model: Any, tokenizer: Any, tokens: int, seed: int = 0, length: int =
         return totals.gt_(torch.rand(len(ids), 1, generator=generator).to(ids.device) * totals[:, -1:])
 
     # The model's own settings would narrow the text, and a sample that ended early would be padding from there on.
-    settings = GenerationConfig(eos_token_id=model.generation_config.eos_token_id, pad_token_id=0)
+    settings = GenerationConfig(eos_token_id=model.generation_config.eos_token_id, pad_token_id=0, use_cache=True)
     with evaluating(model), overriding(model, "generation_config", settings):
         count = -(-len(rows) // _rows_at_once(model, length, tokens))
         rows.sort(key=len)  # Prompts of like lengths need little padding.
