@@ -4,6 +4,8 @@ A write is refused if that cast would lose most of the change, or would change a
 """
 
 import dataclasses
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from mxquant import ops
 from mxquant.formats import Format, Packed, parse_format
+
+_SAMPLE_SIZE = 2**14  # values
 
 
 def equal_or_nan(a: Tensor, b: Tensor) -> Tensor:
@@ -37,26 +41,49 @@ def requantize(
         is_update: whether `values` were computed from the target's, as by `add_`, and not assigned, as by `copy_`.
     """
     old = with_parts(parse_format(spec), values.shape[-1], parts)
-    before = ops.dequantize(old, dtype).float()
-    # An average of equal values, as in an EMA, can be off in its last bit. That counts as no change.
-    precision = max(torch.finfo(dtype), torch.finfo(values.dtype), key=lambda info: info.eps)
-    values, tolerance = values.float(), max(precision.eps, 1e-6)
-    if torch.allclose(values, before, tolerance, precision.eps * precision.smallest_normal, equal_nan=True):
-        new = old
+    if not is_update and keep is None and _is_another_tensor(old, dtype, values):
+        new = _cast(values, old.format)
     else:
-        new = _cast(values, old.format) if keep is None else _cast_partly(values, old, keep)
-        is_lost = _loses_change(before, values, ops.dequantize(new, dtype))
-        if is_lost and (is_update or _is_small_edit(before, values, old.format)):
-            raise NotImplementedError(
-                f"rounding to {spec} would undo most of this write. Packed weights are not trainable, and take no "
-                "small updates: call mxquant.dequantize_(model) first, and quantize_ again afterwards"
-            )
-    return [torch.empty_like(part).copy_(result.reshape(part.shape)) for part, result in zip(parts, new, strict=False)]
+        new = _checked_cast(old, dtype, values, keep, is_update)
+    pairs: Iterable[tuple[Tensor, Any]] = zip(parts, new, strict=False)
+    return [torch.empty_like(part).copy_(result.reshape(part.shape)) for part, result in pairs]
 
 
 @requantize.register_fake
 def _(parts: list[Tensor], *args: object) -> list[Tensor]:
     return [torch.empty_like(part) for part in parts]
+
+
+def _is_another_tensor(old: Packed, dtype: torch.dtype, values: Tensor) -> bool:
+    """Whether a sample of rows shows that `values` are no small edit of `old`. It keeps loading a checkpoint fast."""
+    if values.dim() < 2 or values.numel() <= _SAMPLE_SIZE:
+        return False
+    rows = slice(None, None, values.numel() // _SAMPLE_SIZE)
+    before, sample = ops.dequantize(old.rows(rows), dtype), values[rows]
+    mostly_changed = bool(_is_unchanged(before, sample).float().mean() < 0.5)
+    return mostly_changed and not _is_small_edit(before.float(), sample.float(), old.format)
+
+
+def _checked_cast(old: Packed, dtype: torch.dtype, values: Tensor, keep: Tensor | None, is_update: bool) -> Packed:
+    before = ops.dequantize(old, dtype)
+    if _is_unchanged(before, values).all():
+        return old
+    new = _cast(values, old.format) if keep is None else _cast_partly(values, old, keep)
+    before, values = before.float(), values.float()
+    is_lost = _loses_change(before, values, ops.dequantize(new, dtype))
+    if is_lost and (is_update or _is_small_edit(before, values, old.format)):
+        raise NotImplementedError(
+            f"rounding to {old.format.spec} would undo most of this write. Packed weights are not trainable, and take "
+            "no small updates: call mxquant.dequantize_(model) first, and quantize_ again afterwards"
+        )
+    return new
+
+
+def _is_unchanged(before: Tensor, values: Tensor) -> Tensor:
+    """Elementwise equality but for the last bit, in which an average of equal values, such as an EMA, can be off."""
+    coarser = max(torch.finfo(before.dtype), torch.finfo(values.dtype), key=lambda info: info.eps)
+    tolerances = max(coarser.eps, 1e-6), coarser.eps * coarser.smallest_normal
+    return torch.isclose(values.float(), before.float(), *tolerances, equal_nan=True)
 
 
 def _cast(x: Tensor, format: Format) -> Packed:

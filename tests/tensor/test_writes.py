@@ -118,3 +118,17 @@ def test_a_compiled_write_follows_the_same_rules():
         add(t, x / 50)
     assert_same_packed(t.packed, before.packed)
     assert torch.equal(add(t, x), before.add_(x).dequantize())
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+@pytest.mark.parametrize("shape, axis", [((300, 256), 1), ((4, 128, 96), 1)])
+def test_a_large_copy_is_judged_as_a_small_one_is(config, shape, axis):
+    x = torch.randn(shape)
+    t = MXTensor.from_hp(x, config, axis=axis)
+    expected, one_row = t.clone(), t.dequantize()
+    one_row[1] += x[0] / 1000
+    for edited in t.dequantize() + x.flip(0) / 1000, one_row:
+        with pytest.raises(NotImplementedError, match="would undo most"):
+            t.copy_(edited)
+    assert_same_packed(t.copy_(t.dequantize()).packed, expected.packed)
+    assert_same_packed(t.copy_(-x).copy_(x).copy_(x).packed, expected.packed)
