@@ -1,23 +1,21 @@
 """Tells transformers and PEFT of packed weights. Their support in `hf` is imported only once a model needs it."""
 
-import pkgutil
+import importlib
 import sys
 import warnings
 from typing import Any
 
 from torch import nn
 
-_SUPPORT = {"transformers": "mxquant.hf.models.plugin", "peft": "mxquant.hf.adapters.layers"}
-
 
 def announce(model: nn.Module) -> None:
     """Update the transformers models and PEFT layers in `model`, after some of its weights were swapped."""
     pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    if (models := [m for m in model.modules() if isinstance(m, pretrained)]) and (plugin := _support("transformers")):
+    if (models := [m for m in model.modules() if isinstance(m, pretrained)]) and (plugin := _transformers_plugin()):
         for module in models:
             plugin.update_quantizer(module)
-    if any(map(_is_from_peft, model.modules())) and (adapters := _support("peft")):
-        adapters.on_change(model)
+    if any(map(_is_from_peft, model.modules())):
+        _peft_support().on_change(model)
 
 
 def watch_peft(packed: type) -> None:
@@ -25,8 +23,8 @@ def watch_peft(packed: type) -> None:
 
     def on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
         by_peft = child is not None and (_is_from_peft(child) or _is_from_peft(parent))
-        if by_peft and any(isinstance(p, packed) for p in child.parameters()) and (adapters := _support("peft")):
-            return adapters.on_registration(parent, name, child)
+        if by_peft and any(isinstance(p, packed) for p in child.parameters()):
+            return _peft_support().on_registration(parent, name, child)
         return None
 
     nn.modules.module.register_module_module_registration_hook(on_registration)  # type: ignore[arg-type]
@@ -36,13 +34,23 @@ def _is_from_peft(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.")
 
 
-def _support(library: str) -> Any:
+def _transformers_plugin() -> Any:
     try:
-        return pkgutil.resolve_name(_SUPPORT[library])
+        return importlib.import_module("mxquant.hf.models.plugin")
     except ImportError as error:
         warnings.warn(
-            f"mxquant cannot import its support for {library}: {error}. The model runs and "
-            "mxquant.save can store it, but save_pretrained and merging adapters may fail or lose accuracy",
+            f"mxquant cannot import its support for transformers: {error}. The model runs and mxquant.save can store "
+            "it, but save_pretrained will raise an error",
             stacklevel=1,
         )
         return None
+
+
+def _peft_support() -> Any:
+    try:
+        return importlib.import_module("mxquant.hf.adapters.layers")
+    except ImportError as error:  # PEFT's own layers would take the weights for torchao's, and lose most of a merge.
+        raise ImportError(
+            f"mxquant cannot import its support for PEFT, which adapters on packed weights need: {error}. "
+            "Upgrade peft and transformers, or call mxquant.dequantize_(model) first"
+        ) from error

@@ -37,6 +37,16 @@ def test_the_cause_is_reported_and_the_model_is_usable(hf, monkeypatch, tmp_path
     finally:
         monkeypatch.undo()
     assert torch.equal(logits(model), logits(expected))
+    with pytest.raises(TypeError, match=r"mxquant\.save"):
+        model.save_pretrained(tmp_path / "folder")
     mxquant.save(model, tmp_path / "file")
     mxquant.load(loaded := tiny(), tmp_path / "file")
     assert snapshot(loaded) == snapshot(expected)
+
+
+def test_adapters_are_refused_without_our_support_for_peft(oracle, monkeypatch):
+    peft = oracle("peft")
+    quantize_(model := tiny(), MXConfig())
+    monkeypatch.setitem(sys.modules, "mxquant.hf.adapters.layers", None)
+    with pytest.raises(ImportError, match=r"support for PEFT.*dequantize_"):
+        peft.get_peft_model(model, peft.LoraConfig())
