@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from unittest import mock
 
 import pytest
@@ -408,6 +409,59 @@ def check_peft_from_a_transformers_folder(rank, folder):
     assert list(losses(model, IDS[rank, None])) == pytest.approx(expected, rel=1e-3) and expected[3] < expected[0] - 0.3
 
 
+def check_accelerates_launcher(rank, folder):
+    """Only rank 0's weights count. accelerate turns FSDP on for GPUs alone, so the test sets that state itself."""
+    import accelerate
+    import peft
+    import transformers
+
+    from mxquant import hf
+
+    launcher = dict(ACCELERATE_USE_FSDP="true", FSDP_VERSION="2", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
+    launcher |= dict(FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP", FSDP_STATE_DICT_TYPE="SHARDED_STATE_DICT")
+    os.environ.update(launcher, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", FSDP_RESHARD_AFTER_FORWARD="true")
+    accelerator = accelerate.Accelerator(cpu=True)
+    accelerator.state.distributed_type = accelerate.PartialState().distributed_type = accelerate.DistributedType.FSDP
+
+    def prepare(model, *others, **options):
+        accelerator.free_memory()
+        accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(**options)
+        return accelerator.prepare(model, *others)
+
+    for config in CONFIGS:
+        alone, model = adapted(config), adapted(config, seed=rank)
+        model, _ = prepare(model, adam(model), auto_wrap_policy="no_wrap", ignored_modules=[model[3].base])
+        assert_same_weights(model.state_dict(), alone)
+        assert relative_error(gradient(model, batch(0, rank)[0]), gradient(alone, batch(0)[0])) < 1e-4
+
+    def losses(model, optimizer, ids):
+        for _ in range(3):
+            optimizer.zero_grad()
+            (loss := model(ids, labels=ids).loss).backward()
+            optimizer.step()
+            yield sum(of_all_ranks(loss.item())) / 2
+
+    def with_lora(model, seed):
+        torch.manual_seed(seed)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+        return model, torch.optim.SGD(trainable(model), 0.3)
+
+    tiny("llama", torch.float32).save_pretrained(folder)
+    dist.barrier()
+    quantize_(dense := tiny("llama", torch.float32), NVFP4)
+    expected = list(losses(*with_lora(dense, 0), IDS))
+    quantize_(in_place := transformers.AutoModelForCausalLM.from_pretrained(folder), NVFP4)
+    for base in in_place, hf.load(folder, NVFP4):
+        model, optimizer = prepare(*with_lora(base, rank))
+        assert isinstance(base.model.layers[0].mlp.up_proj.weight.to_local(), MXTensor)
+        accelerator.save_state(folder / "state")
+        assert list(losses(model, optimizer, IDS[rank, None])) == pytest.approx(expected, rel=1e-3)
+    accelerator.load_state(folder / "state")
+    assert list(losses(model, optimizer, IDS[rank, None])) == pytest.approx(expected, rel=1e-3)
+    assert expected[2] < expected[0] - 0.2
+
+
 def run_checks(checks, folder, rank, size):
     for check in checks:
         torch.manual_seed(0)
@@ -444,7 +498,7 @@ def test_two_ranks(tmp_path):
 @pytest.mark.slow
 def test_two_ranks_with_compile_and_peft(oracle, tmp_path):
     oracle("peft"), oracle("accelerate")
-    run(2, tmp_path, check_compiled_layers, check_peft_from_a_transformers_folder)
+    run(2, tmp_path, check_compiled_layers, check_peft_from_a_transformers_folder, check_accelerates_launcher)
 
 
 @pytest.mark.slow

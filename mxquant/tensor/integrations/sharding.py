@@ -13,6 +13,7 @@ from torch import Tensor
 from mxquant import _torch_private
 from mxquant.formats import Packed
 from mxquant.tensor.dispatch import implements, overrides, unsupported
+from mxquant.tensor.integrations import accelerate_fsdp
 from mxquant.tensor.integrations.callers import FSDP_INIT, MATERIALIZING, REPLICATING, SHARDING, STAGING, called_by
 from mxquant.tensor.mxtensor import MXTensor, assemble
 
@@ -33,6 +34,7 @@ def _factory(func: Any, t: MXTensor, size: Sequence[int] | None = None, **option
     size = t.shape if size is None else size
     fits = len(size) == t.dim() and options.get("dtype") in (None, t.dtype)
     if fits and called_by(SHARDING | STAGING | MATERIALIZING):
+        accelerate_fsdp.wrap_loader()
         return _packed_zeros(t, size, options.get("device"))
     return NotImplemented
 
