@@ -179,6 +179,24 @@ def intercept(name: str, handler: Callable[..., Any]) -> None:
     _aten_library.impl(name, kernel, "PythonTLSSnapshot", with_keyset=True)
 
 
+def script_writers() -> list[tuple[type, str]]:
+    """The methods, each with its class, by which TorchScript saves a module or a function."""
+    names = "save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile"
+    classes = _find("_C.ScriptModule"), _find("_C.ScriptFunction")
+    return [(cls, name) for cls in classes for name in names if hasattr(cls, name)]
+
+
+def values_in_script(script: Any) -> list[Any]:
+    """The attributes and constants that TorchScript would save with this module or function."""
+    attributes, functions = [], [script]
+    if not isinstance(script, torch.jit.ScriptFunction):
+        attributes = _find("_C._jit_debug_module_iterators")(script)["named_attributes_r"]
+        functions = [script._get_method(name) for name in script._method_names()]
+    graphs = [function.inlined_graph for function in functions]
+    constants = [node.output().toIValue() for graph in graphs for node in graph.findAllNodes("prim::Constant")]
+    return tree_leaves([attributes, constants])
+
+
 # The attributes in which a module keeps these. The public accessors are too slow to call for every token.
 CHILDREN, FORWARD_HOOKS = "_modules", ("_forward_hooks", "_forward_pre_hooks")
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module

@@ -4,7 +4,7 @@ from mxquant import _listeners
 from mxquant.tensor import attention, calls, copies, fallback, frozen, products, views, writes  # noqa: F401
 from mxquant.tensor.decoded import DecodedView
 from mxquant.tensor.dispatch import packed_only
-from mxquant.tensor.integrations import offloading, sharding  # noqa: F401
+from mxquant.tensor.integrations import offloading, sharding, torchscript  # noqa: F401
 from mxquant.tensor.labels import Label
 from mxquant.tensor.mxtensor import MXTensor, cast, from_fields, tie_key, wrap
 from mxquant.tensor.simulation import fake_quantize

@@ -18,7 +18,7 @@ from mxquant.tensor.mxtensor import MXTensor
 @overrides(Tensor.view, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 def call_detached(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Keep frozen parameters out of the autograd graph: `Module.to` cannot swap one that an old output holds on to."""
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not torch.jit.is_tracing():  # A trace must be the same in every grad mode.
         args, kwargs = tuple(map(_detach_frozen, args)), {name: _detach_frozen(x) for name, x in kwargs.items()}
     return func(*args, **kwargs)
 

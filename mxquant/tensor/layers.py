@@ -1,5 +1,6 @@
 """The shortcuts that linear and embedding layers take past the dispatcher, where nothing could tell the difference."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from mxquant import ops
 from mxquant._torch_private import can_bypass_dispatcher, is_transformed, version_of
 from mxquant.tensor.dispatch import overrides
-from mxquant.tensor.mxtensor import MXTensor
+from mxquant.tensor.mxtensor import MXTensor, assemble
 from mxquant.tensor.products import is_fusable_bias
+from mxquant.tensor.simulation import SHARED_SCALES, straight_through
 
 _BIAS_TYPES = (type(None), Tensor, nn.Parameter)
 
@@ -23,16 +25,32 @@ def call_layer(x: Any, weight: Any, bias: Any, summed: int) -> Tensor | None:
         if weight.requires_grad:
             return None
         recorded = x.requires_grad or (bias is not None and bias.requires_grad)
+        if recorded and weight.is_inference():
+            return None
+    out = None
     if can_bypass_dispatcher():
         layer = weight._layer
         if layer is None or not layer.describes(weight.qdata, weight._scale, weight.tensor_scale):
             layer = weight._layer = ops.Layer(weight.packed, weight.activations)
-        if not (recorded and weight.is_inference()) and (out := layer.multiply(x, bias)) is not None:
-            return _record(x, bias, (weight, out)) if recorded else out
-    if recorded or is_transformed() or weight.qdata.dim() != 2:
+        out = layer.multiply(x, bias)
+    if out is None:
+        fusable = weight.qdata.dim() == 2 and (bias is None or is_fusable_bias(bias, x, len(weight.qdata)))
+        if not fusable or torch.jit.is_tracing():
+            return None
+        if is_transformed():
+            return _with_scales_per_sample(x, weight, bias)
+        with torch.no_grad() if recorded else contextlib.nullcontext():
+            out = ops.linear(x, weight.packed, bias, weight.activations)
+    # Both ways record the same node, since checkpointing may repeat a profiled forward pass without the profiler.
+    return _record(x, bias, (weight, out)) if recorded else out
+
+
+def _with_scales_per_sample(x: Tensor, weight: MXTensor, bias: Tensor | None) -> Tensor | None:
+    """The layer's output, if its inputs share a scale. torch's vmap would join all samples under one such scale."""
+    if weight.activations is None or weight.activations.scale_type not in SHARED_SCALES:
         return None
-    fusable = bias is None or is_fusable_bias(bias, x, len(weight.qdata))
-    return ops.linear(x, weight.packed, bias, weight.activations) if fusable else None
+    rounded = straight_through(x, weight.activations, False, x.dim() - 1)
+    return F.linear(rounded, assemble(weight.packed, weight.dtype, 1, None), bias)
 
 
 class _LayerGradient(torch.autograd.Function):

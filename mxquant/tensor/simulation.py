@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from mxquant import ops
+from mxquant._torch_private import is_transformed
 from mxquant.formats import Format
 from mxquant.tensor.arguments import requested_cast
 from mxquant.tensor.mxtensor import checked_input
 
 if TYPE_CHECKING:
     from mxquant.config import WeightConfig
+
+SHARED_SCALES = ("e4m3", "tensor")  # the scale types under which all rows of a tensor share a scale
 
 
 def fake_quantize(x: Tensor, config: "str | torch.dtype | WeightConfig", *, axis: int = -1) -> Tensor:
@@ -34,7 +37,13 @@ def fake_quantize(x: Tensor, config: "str | torch.dtype | WeightConfig", *, axis
     """
     format, stochastic, _ = requested_cast(config, argument="config")
     x, axis = checked_input(x, axis)
-    return _StraightThrough.apply(x, format, stochastic, axis)
+    return straight_through(x, format, stochastic, axis)
+
+
+def straight_through(x: Tensor, format: Format, stochastic: bool, axis: int) -> Tensor:
+    """`fake_quantize` for checked arguments."""
+    transformed = not torch.compiler.is_compiling() and is_transformed()
+    return (_Transformable if transformed else _StraightThrough).apply(x, format, stochastic, axis)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -49,3 +58,20 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return grad, None, None, None
+
+
+class _Transformable(_StraightThrough):
+    """Adds the rules for `vmap` and forward-mode derivatives. torch.compile refuses a Function that has `jvp`."""
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *args: Any) -> Tensor:
+        return tangent.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, x: Tensor, format: Format, stochastic: bool, axis: int) -> tuple[Tensor, int]:
+        if (stochastic or format.scale_rounding == "stochastic") and info.randomness != "different":
+            raise RuntimeError(f"stochastic rounding needs vmap(randomness='different'), not {info.randomness!r}")
+        samples = x.movedim(dims[0], 0)
+        if format.scale_type in SHARED_SCALES and len(samples):
+            return torch.stack([straight_through(sample, format, stochastic, axis) for sample in samples]), 0
+        return straight_through(samples, format, stochastic, axis + 1), 0

@@ -1,1 +1,1 @@
-"""What other libraries need of an MXTensor: FSDP2, DDP and torch's checkpoints; accelerate and diffusers."""
+"""What other libraries need of an MXTensor: FSDP2, DDP, torch's checkpoints, TorchScript, accelerate and diffusers."""
