@@ -67,6 +67,15 @@ def build(family="Llama", config=MXFP4, head=None, dtype=torch.float32, **change
     return model
 
 
+def nvfp4_where_allowed(family):
+    """A recipe with NVFP4 in attention, and in the MLP too if every build of llama.cpp computes that correctly."""
+    from torchao.quantization import FqnToConfig
+
+    if family in ("Mistral", "Mixtral", "Qwen3", "Qwen3Moe"):
+        return NVFP4
+    return FqnToConfig({r"re:.*self_attn\..*_proj": NVFP4, r"re:.*(mlp\.(shared_expert\.)?\w+_proj|experts)": MXFP4})
+
+
 def byte_level(pre_tokenizer=None, ignore_merges=False, **options):
     """A BPE whose merges cross the places where pre-tokenizers split, so that the wrong one gives other tokens."""
     import tokenizers
@@ -82,7 +91,8 @@ def sentencepiece(**options):
 
     model = json.loads(_trained(byte_level=False))["model"]
     merges = list(map(tuple, model["merges"]))
-    return transformers.LlamaTokenizer(model["vocab"], merges, add_bos_token=True, chat_template=TEMPLATE, **options)
+    options = {"legacy": True, "chat_template": TEMPLATE, **options}
+    return transformers.LlamaTokenizer(model["vocab"], merges, add_bos_token=True, **options)
 
 
 def _wrapped(backend, **options):

@@ -8,12 +8,22 @@ import struct
 import numpy as np
 import pytest
 import torch
-from gguf_models import FAMILIES, FP6, INT8, MXFP4, NVFP4, TEMPLATE, TEXTS, build, byte_level, sentencepiece
+from gguf_models import (
+    FAMILIES,
+    FP6,
+    INT8,
+    MXFP4,
+    NVFP4,
+    TEMPLATE,
+    TEXTS,
+    build,
+    byte_level,
+    nvfp4_where_allowed,
+    sentencepiece,
+)
 from tiny_models import contents, logits, packed, snapshot, tiny
 
-from mxquant import Float8Config, MXConfig, MXTensor, cli, quantize_
-
-pytestmark = pytest.mark.filterwarnings("ignore:older builds of llama.cpp")
+from mxquant import Float8Config, MXConfig, cli, quantize_
 
 
 @pytest.fixture(scope="module")
@@ -91,21 +101,29 @@ def test_the_gguf_package_reads_our_values(gguf, save):
     assert (types["mlp.up_proj.weight"], types["self_attn.q_proj.bias"]) == ("BF16", "F32")
 
 
-def test_q8_0_at_the_ends_of_float16(gguf, parts):
-    rows = [[2.0**21, -(2.0**20)], [2.0**-18, 2.0**-24], [2.0**-20, 0.75 * 2.0**-24], [1e-21, 0], [0, 0]]
-    x = MXTensor.from_hp(torch.nn.functional.pad(torch.tensor(rows), (0, 30)), "int8")
-    kind = parts.blocks.checked_type(x.packed)
-    values = gguf.dequantize(parts.blocks.encode(x.packed, kind), kind)
-    assert values[:, :2].tolist() == [*rows[:2], [2.0**-20, 2.0**-24], [0, 0], [0, 0]]
-    for value in 2.0**22, 2.0**-20:
-        with pytest.raises(ValueError, match="Q8_0's scales are float16"):
-            parts.blocks.checked_type(MXTensor.from_hp(torch.full((1, 32), value), "int8").packed)
+def test_q8_0_at_the_ends_of_float16(gguf, save):
+    def stored(module, rows):
+        model = build("Qwen2", None, num_hidden_layers=1)
+        weight = model.get_submodule(module).weight.data.zero_()
+        weight[: len(rows), :2] = torch.tensor(rows)
+        quantize_(model, INT8, lambda _, fqn: fqn == module)
+        name = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, 1).get_name(module) + ".weight"
+        (tensor,) = (tensor for tensor in gguf.GGUFReader(save(model)).tensors if tensor.name == name)
+        return tensor.tensor_type.name, gguf.dequantize(tensor.data, tensor.tensor_type)[: len(rows), :2].tolist()
+
+    up, ends = "model.layers.0.mlp.up_proj", [[2.0**21, -(2.0**20)], [2.0**-18, 2.0**-24], [0, 0]]
+    assert stored(up, ends) == ("Q8_0", ends)
+    for rows in [*ends, [2.0**-20, 0.75 * 2.0**-24]], [*ends, [2.0**22, 127 * 2.0**16]], [[2.0**-100, 0]]:
+        assert stored(up, rows) == ("BF16", rows)
+    # The embeddings of untrained tokens do not double the size of the table.
+    untrained = [[2.0**-20, 0.75 * 2.0**-24], [1e-21, 0]]
+    assert stored("model.embed_tokens", ends + untrained) == ("Q8_0", [*ends, [2.0**-20, 2.0**-24], [0, 0]])
+    assert stored("model.embed_tokens", untrained[:1]) == ("BF16", untrained[:1])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_load_gives_the_model_back(hf, save, edited, family):
-    config = NVFP4 if family in ("Llama", "GptOss", "Mixtral") else MXFP4
-    model = build(family, config, INT8, num_hidden_layers=1)
+    model = build(family, nvfp4_where_allowed(family), INT8, num_hidden_layers=1)
     model.generation_config.update(do_sample=True, temperature=0.5)
     loaded = hf.load(file := save(model))
     assert type(loaded) is type(model) and loaded.generation_config.temperature == 0.5
@@ -136,12 +154,13 @@ def test_rope_scaling_is_read_from_the_keys(hf, save, edited, rope):
 
 
 def test_a_loaded_model_keeps_its_dtype_and_saves_the_same_file(hf, save):
-    model = build("Mistral", FP6, dtype=torch.bfloat16, num_hidden_layers=1, sliding_window=300)
-    with pytest.warns(UserWarning, match="declares that as its context length, not 512"):
-        loaded = hf.load(file := save(model))
-        assert torch.equal(logits(loaded), logits(model)) and loaded.config.sliding_window == 300
-        loaded.name_or_path = ""
-        assert save(loaded, "again.gguf").read_bytes() == file.read_bytes()
+    model = build("Mistral", FP6, dtype=torch.bfloat16, num_hidden_layers=1, sliding_window=600)
+    model.generation_config.update(do_sample=True, temperature=0.7)
+    loaded = hf.load(file := save(model))
+    assert torch.equal(logits(loaded), logits(model)) and loaded.config.sliding_window == 600
+    assert save(loaded, "again.gguf").read_bytes() == file.read_bytes()
+    hf.save(loaded, file.with_name("own_tokenizer.gguf"))
+    assert file.with_name("own_tokenizer.gguf").read_bytes() == file.read_bytes()
 
 
 def test_edited_keys_outrank_our_own_records(hf, gguf, stored, tmp_path):
@@ -197,6 +216,10 @@ UP = "blk.0.ffn_up.weight"
         (lambda k, _: k.update({"qwen2.feed_forward_length": 2_000_000_000}), "has shape"),
         (lambda k, _: k.update({"qwen2.rope.dimension_count": 8}), "dimension_count differ"),
         (lambda k, _: k.update({"qwen2.rope.scaling.type": "longrope"}), "RoPE scaling: 'longrope'"),
+        (lambda k, _: k.update({"qwen2.attention.causal": False}), "cannot apply qwen2.attention.causal"),
+        (lambda k, _: k.update({"qwen2.attn_logit_softcapping": 5.0}), "cannot apply qwen2.attn_logit_softcapping"),
+        (lambda k, _: k.update({"qwen2.rope.freq_base_swa": 5.0}), "cannot apply qwen2.rope.freq_base_swa"),
+        (lambda k, _: k.update({"general.sampling.temp": "hot"}), "general.sampling.temp must be a number"),
         (lambda _, t: t.pop(UP), "lacks weights.*up_proj"),
         (lambda _, t: t.update({"blk.0.attn_qkv.weight": t[UP]}), "no place for blk.0.attn_qkv.weight"),
         (lambda _, t: t.update({"blk.0.ffn_up.scale": t[UP]}), "no place for blk.0.ffn_up.scale"),
@@ -267,8 +290,15 @@ def quantized(model):
         (lambda: build(config=Float8Config()), "no type for fp8_e4m3/32/row"),
         (lambda: build(config=MXConfig(activation_dtype="fp4_e2m1")), "rounds its inputs to fp4_e2m1"),
         (lambda: build(intermediate_size=80), "down_proj.weight: its rows have 80 values"),
-        (lambda: build(config=NVFP4, intermediate_size=96), "NVFP4 needs a multiple of 64"),
+        (lambda: build("Mistral", NVFP4, intermediate_size=96), "NVFP4 needs a multiple of 64"),
         (lambda: build(head=NVFP4), "embedding's NVFP4 tensor scale"),
+        (lambda: build(config=NVFP4), "gate_proj.weight: some builds of llama.cpp skip the NVFP4 tensor scale"),
+        *(
+            (lambda f=f: build(f, NVFP4), "some builds")
+            for f in ("Qwen2", "Qwen2Moe", "Granite", "GraniteMoe", "GptOss")
+        ),
+        (lambda: build("Mistral", sliding_window=256), "set max_position_embeddings to 256"),
+        (lambda: build(eos_token_id=list(range(10, 17))), "would not stop at 15, 16"),
         (with_nan, "layers.1.mlp.up_proj.weight: it has NaN"),
         (pruned, "differs from its config in model.layers.1"),
         (lambda: build(hidden_act="gelu"), "hidden_act='gelu'"),
@@ -316,7 +346,8 @@ def test_the_pre_tokenizer_is_named_by_its_splits(parts, oracle):
 
 def test_tokenizers_that_are_refused(hf, gguf, oracle, tmp_path):
     tokenizers, model = oracle("tokenizers"), build(eos_token_id=None, num_hidden_layers=1)
-    folding, stripping, words = byte_level(), byte_level(), byte_level()
+    folding, stripping, words, trimming = byte_level(), byte_level(), byte_level(), byte_level()
+    trimming.backend_tokenizer.normalizer = tokenizers.normalizers.Strip(right=False)
     folding.backend_tokenizer.normalizer = tokenizers.normalizers.NFKC()
     stripping.add_tokens([tokenizers.AddedToken("<mask>", lstrip=True)])
     words.backend_tokenizer.model = tokenizers.models.WordLevel({"a": 0}, unk_token="a")
@@ -326,6 +357,11 @@ def test_tokenizers_that_are_refused(hf, gguf, oracle, tmp_path):
         (folding, ValueError, "cannot tokenize as this tokenizer does"),
         (stripping, ValueError, "sets for '<mask>'"),
         (words, ValueError, "this tokenizer is WordLevel"),
+        (sentencepiece(legacy=False), ValueError, 'around special tokens.*"legacy": true'),
+        (sentencepiece(chat_template="<s> [INST] {{ messages[0].content }}"), ValueError, "in a chat prompt"),
+        (byte_level(add_bos_token=True, chat_template="{{ messages[0].content }}"), ValueError, "adds that token"),
+        (byte_level(add_eos_token=True), ValueError, "in a chat prompt.*adds that token"),
+        (trimming, ValueError, "in text with spaces at its ends"),
         (byte_level(eos_token=None), ValueError, "set the tokenizer's eos_token"),
     ]:
         with pytest.raises(error, match=message):
@@ -333,7 +369,14 @@ def test_tokenizers_that_are_refused(hf, gguf, oracle, tmp_path):
     assert not contents(tmp_path)
 
 
-@pytest.mark.parametrize("make", [sentencepiece, lambda: byte_level(add_bos_token=True, add_eos_token=True)])
+def composing():
+    import tokenizers
+
+    (tokenizer := byte_level(add_bos_token=True)).backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+    return tokenizer
+
+
+@pytest.mark.parametrize("make", [sentencepiece, lambda: sentencepiece(add_prefix_space=False), composing])
 def test_the_tokenizer_is_read_back(parts, make):
     (original := make()).add_tokens(["<think>"])
     original.chat_template = {"default": TEMPLATE, "tool_use": "tools"}
@@ -342,6 +385,9 @@ def test_the_tokenizer_is_read_back(parts, make):
     loaded, chat = parts.vocabulary.from_keys(keys), [{"role": "user", "content": "Hi <think>"}]
     assert loaded(TEXTS)["input_ids"] == (ids := original(TEXTS)["input_ids"])
     assert loaded.batch_decode(ids, skip_special_tokens=True) == TEXTS
+    awkward = [" a", "a</s>b", "<s> a <think> b", "cafe\u0301"]
+    assert loaded(awkward)["input_ids"] == original(awkward)["input_ids"]
+    assert loaded.chat_template == original.chat_template
     assert loaded.apply_chat_template(chat)["input_ids"] == original.apply_chat_template(chat)["input_ids"]
 
 
@@ -368,7 +414,7 @@ def test_the_command_line(hf, gguf, tokenizer, tmp_path, capsys):
         return printed.err if status else printed.out
 
     source, out = tmp_path / "source", tmp_path / "new" / "out.gguf"
-    build(config=None, num_hidden_layers=1).save_pretrained(source)
+    build(config=None, num_hidden_layers=1, mlp_bias=False).save_pretrained(source)
     tokenizer.save_pretrained(source)
     assert "in the gguf format" in run("quantize", source, out, "--format", "gguf")
     assert snapshot(hf.load(out)) == snapshot(hf.load(source, MXFP4))

@@ -1,11 +1,26 @@
 """Our GGUF files in llama.cpp itself."""
 
-import warnings
+import random
+import re
+import subprocess
 
 import llama_library
+import numpy as np
 import pytest
 import torch
-from gguf_models import FAMILIES, FP6, INT8, MXFP4, NVFP4, TEMPLATE, TEXTS, build, byte_level, sentencepiece
+from gguf_models import (
+    FAMILIES,
+    FP6,
+    INT8,
+    MXFP4,
+    NVFP4,
+    TEMPLATE,
+    TEXTS,
+    build,
+    byte_level,
+    nvfp4_where_allowed,
+    sentencepiece,
+)
 from tiny_models import packed, snapshot
 
 from mxquant import MXConfig, MXTensor, quantize_
@@ -40,16 +55,14 @@ def error(peer, model):
 
 
 def assert_agree(opened, model):
-    with warnings.catch_warnings(record=True, action="always") as caught, opened(model) as peer:
-        if llama_library.is_old() and any("older builds" in str(warning.message) for warning in caught):
-            pytest.skip("this build of llama.cpp computes such NVFP4 wrongly, as saving warned")
+    with opened(model) as peer:
         assert error(peer, model) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("config", [MXFP4, NVFP4], ids=["mxfp4", "nvfp4"])
 def test_families(opened, family, config):
-    assert_agree(opened, build(family, config, head=INT8))
+    assert_agree(opened, build(family, nvfp4_where_allowed(family) if config is NVFP4 else config, head=INT8))
 
 
 @pytest.mark.parametrize("family", ["Mistral", "GptOss"])
@@ -116,10 +129,9 @@ def test_rope_scaling(opened, family, rope):
     assert_agree(opened, build(family, rope_parameters={"rope_theta": 100.0, **rope}))
 
 
-def test_a_window_becomes_the_context_length(opened):
-    model = build("Mistral", sliding_window=256)
-    with pytest.warns(UserWarning, match="no sliding window"), opened(model) as peer:
-        assert peer.context_length == 256
+def test_a_window_that_spans_the_context(opened):
+    with opened(model := build("Mistral", sliding_window=40, max_position_embeddings=40)) as peer:
+        assert peer.context_length == 40 and error(peer, model) < TOLERANCE
 
 
 def assert_same_tokens(peer, tokenizer, texts):
@@ -134,6 +146,7 @@ def test_pre_tokenizers(opened, name):
     row = PRE_TOKENIZERS[name]
     tokenizer = byte_level(row.build(), row.ignore_merges, add_bos_token=name == "qwen2", add_eos_token=name == "dbrx")
     tokenizer.add_tokens(["<think>", "two words"])
+    tokenizer.chat_template = template = None if name == "dbrx" else TEMPLATE  # EOS would end each chat prompt.
     # For these two, older builds cut words at combining marks, such as Devanagari's vowels.
     texts = (
         [text.replace("नमस्ते", "") for text in TEXTS]
@@ -142,19 +155,100 @@ def test_pre_tokenizers(opened, name):
     )
     with opened(build(), tokenizer) as peer:
         assert_same_tokens(peer, tokenizer, [*texts, "<s>user: <think> two words</s>\n<s>"])
-        assert peer.chat_template == TEMPLATE
+        assert peer.chat_template == (template or "")
 
 
 @pytest.mark.parametrize("add_prefix_space", [True, False])
 def test_sentencepiece(opened, add_prefix_space):
     tokenizer = sentencepiece(add_prefix_space=add_prefix_space)
     with opened(build(), tokenizer) as peer:
-        assert_same_tokens(peer, tokenizer, TEXTS)
+        assert_same_tokens(peer, tokenizer, [*TEXTS, "a</s>b<s>\nc"])
+        prompt = tokenizer.apply_chat_template(chat := [{"role": "user", "content": "Hello"}], tokenize=False)
+        assert peer.tokenize(prompt, add_special=False) == tokenizer.apply_chat_template(chat)["input_ids"]
 
 
-def test_every_end_token_stops_generation(opened):
-    with opened(build(eos_token_id=[7, 9])) as peer:
-        assert [token for token in range(640) if peer.ends(token)] == [1, 7, 9]
+@pytest.mark.parametrize("ends", [[7, 9], [7, 9, 11], [630, 631, 7, 9, 11, 13, 15]])
+def test_every_end_token_stops_generation(opened, ends):
+    (tokenizer := byte_level()).add_tokens(["<|im_end|>", "<|eot_id|>"] if 630 in ends else [], special_tokens=True)
+    ends = [{630: len(tokenizer) - 2, 631: len(tokenizer) - 1}.get(token, token) for token in ends]
+    with opened(build(eos_token_id=ends), tokenizer) as peer:
+        assert [token for token in range(640) if peer.ends(token)] == sorted([1, *ends])
+
+
+def test_llama_cpp_samples_as_the_model_does(hf, llama, missing, tmp_path):
+    if not (program := llama_library.find().parents[1] / "bin" / "llama-completion").exists():
+        missing("llama.cpp's programs are needed")
+    model, file = build(num_hidden_layers=1), tmp_path / "model.gguf"
+    model.generation_config.update(do_sample=True, temperature=0.25, top_k=20, repetition_penalty=1.5)
+    hf.save(model, file, tokenizer=byte_level())
+    command = [program, "-m", file, "-p", "Hi", "-n", "1", "-t", "1", "-no-cnv"]
+    log = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, errors="replace").stderr
+    for setting in "temp = 0.250", "top_k = 20", "top_p = 1.000", "min_p = 0.000", "repeat_penalty = 1.500":
+        assert setting in log
+    assert "repeat_last_n = 512" in log and re.search("sampler chain: .*temp.*top-k.*top-p.*min-p", log)
+
+
+def test_a_name_does_not_change_the_tokens(opened):
+    (model := build(num_hidden_layers=1)).name_or_path = "someone/Phi-3-as-Llama"
+    with opened(model, tokenizer := byte_level()) as peer:
+        assert_same_tokens(peer, tokenizer, ["a</s> b"])
+
+
+# Keys and tensors that other tools may put in a file. Some have no effect, and some cannot be applied.
+EDITS = [
+    {"rope.scale_linear": 4.0},
+    {"rope.scale_linear": 4.0, "rope.scaling.factor": 2.0},
+    {"rope.scaling.type": "none", "rope.scaling.factor": 8.0},
+    {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 64},
+    {"rope.scaling.type": "yarn", "rope.scale_linear": 4.0, "rope.scaling.yarn_beta_fast": 2.0},
+    {"rope.scaling.attn_factor": 1.5},
+    {"rope.freq_base": 30.0},
+    {"rope.freq_base_swa": 30.0},
+    {"rope.scaling.finetuned": False},
+    {"attention.layer_norm_rms_epsilon": 0.01},
+    {"attention.causal": True},
+    {"attention.scale": 0.7},
+    {"attention.sliding_window": 5},
+    {"expert_used_count": 3},
+    {"expert_weights_scale": 2.0},
+    {"rope_freqs.weight": 8},
+    {"output.weight": None},
+]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_accepted_file_gives_the_same_logits_when_written_again(hf, llama, tmp_path, family):
+    from mxquant.hf.formats.gguf import container
+
+    generator, accepted = random.Random(family), 0
+    original, first, second = (tmp_path / f"{name}.gguf" for name in ("original", "first", "second"))
+    config = generator.choice([MXFP4, INT8, nvfp4_where_allowed(family)])
+    hf.save(build(family, config, generator.choice([None, INT8])), original, tokenizer=byte_level())
+    for edit in generator.sample(EDITS, 8):
+        keys, tensors = container.read(original)
+        if generator.random() < 0.5:
+            keys = {key: value for key, value in keys.items() if not key.startswith("mxquant.")}
+        name, embedding = keys["general.architecture"], tensors["token_embd.weight"]
+        for key, value in (generator.choice(EDITS[:7]) | edit).items():
+            if key == "output.weight":
+                tensors[key] = embedding._replace(read=lambda embedding=embedding: embedding.read()[::-1])
+            elif key == "rope_freqs.weight" and name in ("llama", "granite", "granitemoe"):
+                factors = np.linspace(1, value, keys[f"{name}.rope.dimension_count"] // 2, dtype=np.float32)
+                tensors[key] = tensors["output_norm.weight"]._replace(shape=factors.shape, read=factors.copy)
+            elif key != "rope_freqs.weight":
+                keys[f"{name}.{key}"] = value
+        container.write(keys, tensors, first)
+        try:
+            model = hf.load(first)
+        except ValueError as refusal:
+            assert re.search(r"cannot apply|does not read", str(refusal)), edit
+            continue
+        hf.save(model, second)
+        with llama(first) as before, llama(second) as after:
+            wanted, found = before.logits(IDS, PROMPT), after.logits(IDS, PROMPT)
+        assert ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 1e-3, (edit, keys.keys())
+        accepted += 1
+    assert accepted >= 2
 
 
 def test_a_real_model_chats(hf, oracle, opened):

@@ -18,7 +18,7 @@ def on_meta(*args, **changes):
         return build(*args, **changes)
 
 
-@pytest.mark.parametrize(("family", "config"), [("Qwen3Moe", NVFP4), ("Qwen2Moe", MXFP4), ("GraniteMoe", INT8)])
+@pytest.mark.parametrize(("family", "config"), [("Qwen3Moe", NVFP4), ("Qwen2Moe", MXFP4), ("GraniteMoe", MXFP4)])
 def test_a_meta_model_gives_the_size_of_the_file(hf, writer, tmp_path, family, config):
     def size_without_weights(model):
         weights = sum(writer.stored_bytes(weight, name, model) for name, weight in model.named_parameters())

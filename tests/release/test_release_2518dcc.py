@@ -58,6 +58,10 @@ def test_a_recipe_opens_from_a_pickle_and_from_json():
 def test_a_gguf_file(hf, tmp_path):
     assert_model(model := hf.load(FOLDER / "model.gguf"), "model.gguf")
     assert model.generation_config.temperature == 0.25
+    with pytest.raises(ValueError, match="skip the NVFP4 tensor scale"):  # That release wrote it with a warning.
+        hf.save(model, tmp_path / "again.gguf")
+    down = model.model.layers[0].mlp.down_proj
+    down.weight = torch.nn.Parameter(down.weight.dequantize())
     hf.save(model, tmp_path / "again.gguf")  # It takes the tokenizer from the first file.
     for file in FOLDER / "model.gguf", tmp_path / "again.gguf":
         assert hf.workflow.SourceModel(file).tokenizer(TEXTS[0])["input_ids"] == EXPECTED["gguf_tokens"]

@@ -20,7 +20,11 @@ FAMILIES = {
         "Mixtral", Layers("all", router="gate"), Gguf("llama", llama_rope=True), fusable=True, mlx_keeps_weights=True
     ),
     "qwen2": Family(
-        "Qwen2", Layers("by type"), Gguf("qwen2", derives_head_dim=True), fusable=True, mlx_keeps_weights=True
+        "Qwen2",
+        Layers("by type"),
+        Gguf("qwen2", derives_head_dim=True, mlp_takes_nvfp4=False),
+        fusable=True,
+        mlx_keeps_weights=True,
     ),
     "qwen2_moe": Family(
         "Qwen2Moe",
@@ -31,6 +35,7 @@ FAMILIES = {
             keys=_QWEN_EXPERT_KEYS | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
             derives_head_dim=True,
             needs_head=True,
+            mlp_takes_nvfp4=False,
         ),
         fusable=True,
         mlx_keeps_weights=True,
@@ -50,12 +55,16 @@ FAMILIES = {
         mlx_keeps_weights=True,
     ),
     "granite": Family(
-        "Granite", Layers(multipliers=True), Gguf("granite", llama_rope=True), fusable=True, mlx_keeps_weights=True
+        "Granite",
+        Layers(multipliers=True),
+        Gguf("granite", llama_rope=True, mlp_takes_nvfp4=False),
+        fusable=True,
+        mlx_keeps_weights=True,
     ),
     "granitemoe": Family(
         "GraniteMoe",
         Layers(multipliers=True, mlp="block_sparse_moe", router="router"),
-        Gguf("granitemoe", llama_rope=True),
+        Gguf("granitemoe", llama_rope=True, mlp_takes_nvfp4=False),
         fusable=True,
         mlx_keeps_weights=True,
         expert_stacks=ExpertStacks(),
@@ -69,6 +78,7 @@ FAMILIES = {
             fixed={"attention_bias": True, "swiglu_alpha": 1.702, "swiglu_limit": 7.0},
             yarn_truncates=False,
             needs_head=True,
+            mlp_takes_nvfp4=False,
             mlp_norm_name="post_attention_norm",
         ),
         fusable=True,

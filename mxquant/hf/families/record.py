@@ -30,6 +30,7 @@ class Gguf(NamedTuple):
     yarn_truncates: bool = True  # the family's published configs round the ends of YaRN's ramp
     derives_head_dim: bool = False  # llama.cpp takes head_dim to be hidden_size / num_attention_heads
     needs_head: bool = False  # the output head is stored even if it is tied
+    mlp_takes_nvfp4: bool = True  # every build of llama.cpp applies the tensor scales of the MLP and the experts
     mlp_norm_name: str = "ffn_norm"
 
 

@@ -1,8 +1,9 @@
 """A whole language model in one GGUF file, as llama.cpp runs it.
 
 `container` is the file itself, and `blocks` the bytes of a tensor in it. `architectures` has llama.cpp's names for
-models and tensors, `settings` its keys for a config, and `vocabulary` those for a tokenizer. `writing` and `reading`
-put these together. They are imported on first use, so that other formats work without the gguf package.
+tensors, `settings` its keys for a config, `sampling` those for generation, and `vocabulary` those for a tokenizer.
+`writing` and `reading` put these together. They are imported on first use, so that other formats work without the gguf
+package.
 """
 
 import os

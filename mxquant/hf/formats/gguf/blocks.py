@@ -31,8 +31,8 @@ _TYPES = {
     ("int8", "e8m0"): Type.Q8_0,
 }
 _FLOAT16_MIN, _FLOAT16_MAX = -24, 15  # the exponents of the powers of two that float16 holds
-# Q8_0 rounds blocks whose scale is under float16's range, such as embeddings that were never trained, to multiples of
-# 2^-24. That is accepted if it is this many bits below one step of the tensor's largest block.
+# The embeddings of tokens that were never trained can be too small for a float16 scale. They may be rounded to
+# multiples of 2^-24 if that is this many bits below one step of the tensor's largest block.
 _NEGLIGIBLE_BITS = 8
 
 
@@ -45,13 +45,19 @@ def checked_type(packed: Packed) -> Type:
         raise ValueError(f"GGUF has no type for {format.spec}, only for MXFP4, NVFP4, MXINT8 and MXFP6 e2m3")
     if packed.length % (size := gguf.GGML_QUANT_SIZES[kind][0]):
         raise ValueError(f"its rows have {packed.length} values, and {kind.name} needs a multiple of {size}")
-    largest = 0 if packed.scale.is_meta else int(packed.scale.max())
-    if largest >= (0x7F if kind == Type.NVFP4 else 0xFF):
+    if not packed.scale.is_meta and int(packed.scale.max()) >= (0x7F if kind == Type.NVFP4 else 0xFF):
         raise ValueError("it has NaN or negative scales, which llama.cpp would read as other values")
-    step = largest - 127 - format.element.mbits
-    if kind == Type.Q8_0 and largest and not _FLOAT16_MIN + _NEGLIGIBLE_BITS <= step <= _FLOAT16_MAX:
-        raise ValueError(f"it needs a scale of 2^{step}, and Q8_0's scales are float16")
     return kind
+
+
+def fits_q8_0(packed: Packed, is_embedding: bool) -> bool:
+    """Whether Q8_0's float16 holds the scales. On the meta device, it is assumed to."""
+    if packed.scale.is_meta or not packed.scale.any():
+        return True
+    scales = packed.scale[packed.scale > 0]  # A block of zeros has the scale byte 0.
+    smallest, largest = (int(scale) - 127 - packed.format.element.mbits for scale in scales.aminmax())
+    may_round = is_embedding and largest >= _FLOAT16_MIN + _NEGLIGIBLE_BITS
+    return largest <= _FLOAT16_MAX and (smallest >= _FLOAT16_MIN or may_round)
 
 
 def encode(packed: Packed, kind: Type) -> np.ndarray:

@@ -47,6 +47,15 @@ class Blob(NamedTuple):
         return gguf.GGUFWriter.ggml_pad(math.prod(self.byte_shape), _ALIGNMENT)
 
 
+def updated(metadata: Metadata, before: Metadata, after: Metadata) -> Metadata:
+    """A file's metadata, with one group of settings replaced only if it has changed since the file was read.
+
+    `before` and `after` are the keys that we would write for the group as it was read and as it is now. The file's own
+    keys may express the same settings in another way, or more of them.
+    """
+    return metadata if before == after else {key: value for key, value in metadata.items() if key not in before} | after
+
+
 def write(metadata: Metadata, blobs: dict[str, Blob], path: Path) -> None:
     """Write the file, with one tensor's bytes in memory at a time."""
     with path.open("wb") as stream:

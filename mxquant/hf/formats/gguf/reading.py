@@ -2,9 +2,10 @@
 
 import functools
 import warnings
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +18,24 @@ from mxquant.checkpoint.stored import Stored
 from mxquant.hf.folder.checkpoint import Checkpoint
 from mxquant.hf.folder.location import Location
 from mxquant.hf.folder.names import conversions_for_own_format
-from mxquant.hf.formats.gguf import architectures, blocks, container, settings, vocabulary
+from mxquant.hf.formats.gguf import architectures, blocks, container, sampling, settings, vocabulary
 from mxquant.hf.formats.gguf.architectures import EMBEDDING, SUPPORTED, Place
 from mxquant.hf.formats.gguf.container import Blob, Metadata
 from mxquant.tensor import wrap
 
-# These serve runtimes that quantize activations or the cache.
+# These tensors serve runtimes that quantize activations or the KV cache. The model has no place for them.
 _IGNORED = (".input_scale", ".k_scale", ".v_scale")
+
+
+class Extras(NamedTuple):
+    """What a file holds besides the model's weights, for writing it to another GGUF file."""
+
+    metadata: Metadata
+    blobs: dict[str, Blob]
+
+
+# An entry lasts as long as the model that was loaded from that location, even if the file is replaced or deleted.
+EXTRAS: weakref.WeakKeyDictionary[Location, Extras] = weakref.WeakKeyDictionary()
 
 
 def checkpoint(location: Location) -> Checkpoint:
@@ -35,6 +47,8 @@ def checkpoint(location: Location) -> Checkpoint:
     with any_error_in(path):
         config, tensors = _model(path, metadata, blobs)
         generation = _own_record(metadata, settings.GENERATION_CONFIG)
+        generation = generation or vocabulary.token_ids(metadata) | sampling.from_keys(metadata)
+    EXTRAS[location] = Extras(metadata, {name: blob for name, blob in blobs.items() if name.endswith(_IGNORED)})
     return Checkpoint(
         location,
         config=config,
@@ -72,7 +86,10 @@ def _model(path: Path, metadata: Metadata, blobs: dict[str, Blob]) -> tuple[dict
     if left:
         raise ValueError(f"transformers' {family.prefix} has no place for {listing(left)}")
     _check_types(blobs, tensors)
-    return own or config | vocabulary.token_ids(metadata) | {"dtype": str(dtype).removeprefix("torch.")}, tensors
+    # A tool may have changed the head or the RoPE factors, and left the keys alone.
+    if own and metadata.get(settings.ROPE_CHECKSUM) in (None, settings.rope_checksum(blobs)):
+        return own | {"tie_word_embeddings": config["tie_word_embeddings"]}, tensors
+    return config | vocabulary.token_ids(metadata) | {"dtype": str(dtype).removeprefix("torch.")}, tensors
 
 
 def _take(path: Path, left: dict[str, Blob], place: Place, dtype: torch.dtype) -> Stored:
@@ -99,10 +116,10 @@ def _values(blob: Blob) -> Tensor:
 
 
 def _dtype(blobs: Iterable[Blob], own: dict[str, Any]) -> torch.dtype:
-    """The model's dtype: the one that we recorded, or that of the file's half-precision tensors."""
-    types = {blob.type for blob in blobs}
+    """The model's dtype: the one that we recorded, or else a half-precision type if the file uses just one."""
     recorded = [dtype for dtype in blocks.DENSE.values() if str(dtype) == f"torch.{own.get('dtype')}"]
-    return [*recorded, *(blocks.DENSE[kind] for kind in (Type.BF16, Type.F16) if kind in types), torch.float32][0]
+    candidates = recorded or list({blocks.DENSE[blob.type] for blob in blobs if blob.type in (Type.BF16, Type.F16)})
+    return candidates[0] if len(candidates) == 1 else torch.float32
 
 
 def _is_packed(blob: Blob) -> bool:

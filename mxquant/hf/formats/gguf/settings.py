@@ -1,7 +1,6 @@
 """A transformers config as GGUF's keys, and back."""
 
 import math
-import warnings
 import zlib
 from collections.abc import Collection
 from typing import Any
@@ -13,12 +12,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, yarn_get_mscal
 
 from mxquant._messages import listing
 from mxquant.hf.families import Family, Gguf
+from mxquant.hf.formats.gguf import sampling
 from mxquant.hf.formats.gguf.architectures import HEAD, SUPPORTED
-from mxquant.hf.formats.gguf.container import ARCHITECTURE, Metadata
+from mxquant.hf.formats.gguf.container import ARCHITECTURE, Blob, Metadata
 
 ROPE_FACTORS = "rope_freqs.weight"  # a tensor that divides each frequency
 # Our own keys. They keep what llama.cpp's cannot say, such as the dtype and the defaults of `generate`.
 CONFIG, GENERATION_CONFIG, FINGERPRINT = "mxquant.config", "mxquant.generation_config", "mxquant.fingerprint"
+ROPE_CHECKSUM = "mxquant.rope_checksum"  # of ROPE_FACTORS, which CONFIG repeats too
 
 _KEYS = {
     "vocab_size": "vocab_size",
@@ -38,7 +39,16 @@ _MULTIPLIER_KEYS = {
     "logit_scale": "logits_scaling",
 }
 _HEAD_SIZE_KEYS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
-_SMALLEST_CONTEXT = 256  # llama.cpp rounds a context up to a multiple of this
+# Keys of other tools that leave llama.cpp's results alone, with the value that they must have. None allows any.
+_NEUTRAL_KEYS = {
+    **{
+        f"rope.scaling.yarn_{name}": None
+        for name in ("beta_fast", "beta_slow", "attn_factor", "ext_factor", "truncate")
+    },
+    **dict.fromkeys(("rope.scaling.finetuned", "attention.causal"), True),
+    **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_feed_forward_length"), 0),
+    **dict.fromkeys(("tensor_data_layout", "attention.layer_norm_epsilon")),
+}
 
 
 def head_size(config: Any) -> int:
@@ -47,9 +57,20 @@ def head_size(config: Any) -> int:
 
 def fingerprint(metadata: Metadata) -> int:
     """A checksum of the keys that our own records repeat. It shows whether they were edited afterwards."""
-    repeated = [key for key in metadata if key.startswith(f"{metadata.get(ARCHITECTURE)}.") or key.endswith("token_id")]
-    values = [float(np.float32(value)) if type(value := metadata[key]) is float else value for key in sorted(repeated)]
+    prefixes = f"{metadata.get(ARCHITECTURE)}.", sampling.PREFIX
+    values = [metadata[key] for key in sorted(metadata) if key.startswith(prefixes) or key.endswith("token_id")]
+    values = [np.float32(value).item() if type(value) is float else np.asarray(value).tolist() for value in values]
     return zlib.crc32(repr(values).encode())
+
+
+def rope_checksum(blobs: dict[str, Blob]) -> int:
+    return zlib.crc32(blobs[ROPE_FACTORS].read().tobytes()) if ROPE_FACTORS in blobs else 0
+
+
+def is_rewritten(key: str, source: Metadata) -> bool:
+    """Whether this key of a file became a part of the config, from which `to_keys` writes it again."""
+    architecture, _, name = key.partition(".")
+    return architecture == source[ARCHITECTURE] and name not in _NEUTRAL_KEYS
 
 
 def _config_names(family: Family) -> dict[str, str]:
@@ -68,19 +89,20 @@ def to_keys(config: Any, family: Family) -> tuple[Metadata, Tensor | None]:
             raise ValueError(f"llama.cpp's {gguf.name} always has {name}={value}, and this model has {found}")
     if gguf.derives_head_dim and head_size(config) * config.num_attention_heads != config.hidden_size:
         raise ValueError(f"llama.cpp's {gguf.name} needs head_dim to be hidden_size / num_attention_heads")
+    _check_windows(config, family)
     keys = {key: getattr(config, name) for key, name in _config_names(family).items()}
-    keys |= dict.fromkeys(_HEAD_SIZE_KEYS, head_size(config)) | {"context_length": _context_length(config, family)}
+    keys |= dict.fromkeys(_HEAD_SIZE_KEYS, head_size(config))
     rope, factors = _rope_keys(config, gguf)
     keys = {f"{gguf.name}.{key}": float(value) if _is_float(key) else value for key, value in (keys | rope).items()}
     return {ARCHITECTURE: gguf.name, **keys}, factors
 
 
 def _is_float(key: str) -> bool:
-    return key.endswith(("scale", "epsilon", "base", "factor"))
+    return key.endswith(("scale", "epsilon", "base", "factor", "scale_linear"))
 
 
-def _context_length(config: Any, family: Family) -> int:
-    """How many tokens llama.cpp attends to as the model does. Of these families, it slides only gpt-oss's window."""
+def _check_windows(config: Any, family: Family) -> None:
+    """llama.cpp has a sliding window only in a family that has a key for it, and then in every other layer."""
     length, window = config.max_position_embeddings, getattr(config, "sliding_window", None)
     slides = [family.layers.windows == "all"]
     if family.layers.windows == "by type":
@@ -88,14 +110,11 @@ def _context_length(config: Any, family: Family) -> int:
     if "attention.sliding_window" in family.gguf.keys:
         if not window or slides != [index % 2 == 0 for index in range(len(slides))]:
             raise ValueError(f"llama.cpp's {family.gguf.name} has a sliding window in layers 0, 2, 4 and so on")
-        return length
-    if not any(slides) or not window or window >= length:
-        return length
-    problem = f"llama.cpp's {family.gguf.name} has no sliding window, and this model has one of {window} tokens"
-    if window < _SMALLEST_CONTEXT:
-        raise ValueError(problem)
-    warnings.warn(f"{problem}; the file declares that as its context length, not {length}", stacklevel=2)
-    return window
+    elif any(slides) and window and window < length:
+        raise ValueError(
+            f"llama.cpp's {family.gguf.name} has no sliding window, and this model has one of {window} tokens. "
+            f"To export it for contexts no longer than that, set max_position_embeddings to {window} in its config"
+        )
 
 
 def _rope_keys(config: Any, gguf: Gguf) -> tuple[Metadata, Tensor | None]:
@@ -112,6 +131,8 @@ def _rope_keys(config: Any, gguf: Gguf) -> tuple[Metadata, Tensor | None]:
         if kind == "yarn" and usual_betas and (rope.get("truncate", True) or not gguf.yarn_truncates):
             original = rope["original_max_position_embeddings"]
             factor = rope["factor"] or config.max_position_embeddings / original
+            if not rope.get("truncate", True):  # llama.cpp's converter records this too.
+                keys["rope.scaling.yarn_truncate"] = False
             return keys | {
                 "rope.scaling.type": kind,
                 "rope.scaling.factor": factor,
@@ -176,18 +197,23 @@ def from_keys(metadata: Metadata, names: Collection[str], vocab_size: int, facto
         "qkv_bias": "blk.0.attn_q.bias" in names,
         **family.gguf.fixed,
     }
-    if unknown := [keys.prefix + key for key in keys.left]:
-        warnings.warn(f"the model is built without {listing(unknown)}, which mxquant does not know", stacklevel=2)
+    if unknown := [keys.prefix + key for key, value in keys.left.items() if not _is_neutral(key, value)]:
+        raise ValueError(f"mxquant cannot apply {listing(unknown)}, which may change what llama.cpp computes")
     return config
+
+
+def _is_neutral(key: str, value: Any) -> bool:
+    return key in _NEUTRAL_KEYS and (_NEUTRAL_KEYS[key] is None or np.array_equal(value, _NEUTRAL_KEYS[key]))
 
 
 def _rope_parameters(keys: _Keys, length: int, factors: Tensor | None, gguf: Gguf) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base", 10000.0)}
-    kind, factor = keys.left.pop("rope.scaling.type", "linear"), keys.number("rope.scaling.factor", 1.0)
+    if np.array_equal(keys.left.get("rope.freq_base_swa", 0), rope["rope_theta"]):
+        del keys.left["rope.freq_base_swa"]
+    older_factor = keys.number("rope.scale_linear", 1.0)  # the next key's earlier name
+    kind, factor = keys.left.pop("rope.scaling.type", "linear"), keys.number("rope.scaling.factor", older_factor)
     original = keys.number("rope.scaling.original_context_length", length)
     amplitude = keys.number("rope.scaling.attn_factor", 1.0)
-    for ignored in "yarn_beta_fast", "yarn_beta_slow":  # by llama.cpp too
-        keys.left.pop(f"rope.scaling.{ignored}", None)
     if kind == "yarn" and factors is None:
         yarn = {"factor": factor, "attention_factor": amplitude * yarn_get_mscale(factor), "rope_type": kind}
         return rope | yarn | {"original_max_position_embeddings": original, "truncate": gguf.yarn_truncates}

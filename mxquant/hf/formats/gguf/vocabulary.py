@@ -5,24 +5,30 @@ any error. So the name is found by how the tokenizer splits text, and the tokeni
 and compared with the original.
 """
 
+import contextlib
 import functools
+import itertools
 import json
 import random
 import re
-import unicodedata
 from typing import Any, NamedTuple
 
+import jinja2
 import transformers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS as _SPLITS
 from transformers.tokenization_utils_base import generate_merges
 
 from mxquant._messages import listing
-from mxquant.hf.formats.gguf.container import Metadata
+from mxquant.checkpoint.records import any_error_in
+from mxquant.hf.formats.gguf.container import Metadata, updated
 
 PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
+# Two ways in which transformers' tokenizers differ from llama.cpp's. It has keys for them, but ignores those for BPE
+# and SentencePiece vocabularies. mxquant applies them when it reads a file.
+_NFC, _PREPEND_SCHEME = "normalizer.nfc", "metaspace.prepend_scheme"
 _SPACE = "▁"  # SentencePiece's
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -47,7 +53,19 @@ PRE_TOKENIZERS = {
     "gpt-4o": PreTokenizer((_SPLITS["gpt-4o"],), aliases=("llama4",)),
 }
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-_END_ROLES = ("eos", "eot", "eom")  # Generation stops at each of these.
+# llama.cpp stops generating at the tokens in these roles, and at those with these texts.
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_END_TEXTS = (
+    "</s>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|return|>",
+    "<|call|>",
+)
+_CHAT = [{"role": role, "content": "Hello there."} for role in ("user", "assistant", "user")]
 
 
 @functools.cache
@@ -62,36 +80,95 @@ def _probe() -> str:
         *".,!?/\\-_()[]<>=+*#$%&@^`|~\"':;",
         *"éÉßñ\u0301яЯλΩ中文あカ한مहिก²½٣Ⅷ\uff21\ufb01。—“€🦙",
     ]
-    # llama.cpp does not normalize, and nearly all text is NFC already, so that difference is accepted.
-    return unicodedata.normalize("NFC", prose + "".join(random.Random(0).choices(pieces, k=4000)))
+    return prose + "".join(random.Random(0).choices(pieces, k=4000))
 
 
-def to_keys(tokenizer: Any, size: int, end_ids: list[int]) -> Metadata:
-    """The keys for a model with `size` embeddings that stops at `end_ids`. Raises ValueError if llama.cpp differs."""
+def to_keys(tokenizer: Any, size: int, end_ids: list[int], source: Metadata | None = None) -> Metadata:
+    """The keys for a model with `size` embeddings that stops at `end_ids`. Raises ValueError if llama.cpp differs.
+
+    A tokenizer that was read from the file with the metadata `source` keeps that file's keys.
+    """
     if tokenizer is None:
         raise ValueError("the file includes the model's tokenizer, so pass it as tokenizer=")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"it needs a tokenizer of the tokenizers library, and {type(tokenizer).__name__} is not one")
-    text = tokenizer.backend_tokenizer.to_str()
-    original, model = Tokenizer.from_str(text), json.loads(text)["model"]
-    original.no_truncation()
-    original.no_padding()
+    original, templates = _bare(tokenizer), _template_keys(tokenizer.chat_template)
+    special = _special_keys(tokenizer, end_ids, size)
+    if source and (stored := _stored_tokenizer(source, size)) and _bare(stored).to_str() == original.to_str():
+        metadata = {key: value for key, value in source.items() if key.startswith("tokenizer.")}
+        metadata = updated(metadata, _special_keys(stored, _end_ids(source), size), special)
+        return updated(metadata, _template_keys(stored.chat_template), templates)
+
+    model = json.loads(original.to_str())["model"]
     if model["type"] != "BPE" or not model["merges"]:
         kind = "BPE without merges" if model["type"] == "BPE" else model["type"]
         raise ValueError(f"llama.cpp needs byte-level or SentencePiece BPE, and this tokenizer is {kind}")
-
     tokens, types = _tokens(original, size, model["byte_fallback"])
-    keys = {"tokens": tokens, "token_type": types, **_special_keys(tokenizer, original, end_ids, size)}
+    keys = {"tokens": tokens, "token_type": types}
     keys |= _sentencepiece_keys(original, model, tokens) if model["byte_fallback"] else _bpe_keys(original, model)
-    metadata = {PREFIX + key: value for key, value in keys.items()}
-    ours, theirs = original.encode(_probe()), _backend(metadata).encode(_probe())
-    if ours.ids != theirs.ids:
-        at = next((i for i, pair in enumerate(zip(ours.ids, theirs.ids, strict=False)) if pair[0] != pair[1]), -1)
-        raise ValueError(
-            f"llama.cpp cannot tokenize as this tokenizer does: it would give {theirs.tokens[at:][:3]} "
-            f"where this gives {ours.tokens[at:][:3]}"
+    if original.normalizer and original.normalizer.normalize_str("e\u0301").endswith("é"):
+        keys[_NFC] = True
+    metadata = {PREFIX + key: value for key, value in keys.items()} | special
+    _check_tokens(tokenizer, metadata)
+    return metadata | templates
+
+
+def _bare(tokenizer: Any) -> Tokenizer:
+    """A copy of the backend, without the truncation and padding that the last call may have left in it."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _stored_tokenizer(metadata: Metadata, size: int) -> Any:
+    """The file's tokenizer, or None if mxquant cannot read it or the model's embedding has been resized."""
+    with contextlib.suppress(ValueError), any_error_in("tokenizer"):
+        return from_keys(metadata) if len(metadata[f"{PREFIX}tokens"]) == size else None
+
+
+def _check_tokens(tokenizer: Any, metadata: Metadata) -> None:
+    """Raise unless the keys give the tokenizer's ids in plain text, around each added token and in a chat prompt."""
+    original, rebuilt = _bare(tokenizer), _backend(metadata)
+    added = [token.content for token in original.get_added_tokens_decoder().values()]
+    texts = {
+        "in plain text": _probe(),
+        "in text with spaces at its ends": " a b ",
+        "around special tokens": "".join(f"a{token}b {token} c{token}{token}\n" for token in added),
+    }
+    results = {place: (original.encode(text), rebuilt.encode(text)) for place, text in texts.items()}
+    if prompt := _chat_prompt(tokenizer):
+        # llama.cpp's tools add the BOS and EOS tokens to a chat prompt too, after they remove the template's own.
+        text = prompt.removeprefix(tokenizer.bos_token or "") if metadata[f"{PREFIX}add_bos_token"] else prompt
+        text = text.removesuffix(tokenizer.eos_token or "") if metadata[f"{PREFIX}add_eos_token"] else text
+        if PREFIX + _PREPEND_SCHEME in metadata:
+            rebuilt.normalizer, rebuilt.pre_tokenizer = _always_prepend(), None
+        results["in a chat prompt"] = original.encode(prompt, add_special_tokens=False), rebuilt.encode(text)
+    for place, (wanted, found) in results.items():
+        if wanted.ids != found.ids:
+            at = next(i for i, (a, b) in enumerate(itertools.zip_longest(wanted.ids, found.ids)) if a != b)
+            raise ValueError(
+                f"llama.cpp cannot tokenize as this tokenizer does: {place}, it would give {found.tokens[at:][:3]} "
+                f"where this gives {wanted.tokens[at:][:3]}{_advice(tokenizer, metadata, found.tokens[at:])}"
+            )
+
+
+def _advice(tokenizer: Any, metadata: Metadata, found: list[str]) -> str:
+    """What the user can do about the two usual differences, given llama.cpp's tokens from the first that differs."""
+    if found[:1] in ([tokenizer.bos_token], [tokenizer.eos_token]):
+        return ". It adds that token to every prompt; put it in the chat template, or stop the tokenizer from adding it"
+    if found and found[0].startswith(_SPACE) and metadata.get(f"{PREFIX}add_space_prefix"):
+        return (
+            ". It adds a space both before the text and after each special token, or in neither place. Choose one in "
+            'tokenizer_config.json: "legacy": true for both, or "add_prefix_space": false for neither'
         )
-    return metadata | _template_keys(tokenizer.chat_template)
+    return ""
+
+
+def _chat_prompt(tokenizer: Any) -> str | None:
+    """None if the tokenizer has no default template, or one that rejects a plain conversation."""
+    with contextlib.suppress(ValueError, TypeError, jinja2.TemplateError):
+        return tokenizer.apply_chat_template(_CHAT, tokenize=False, add_generation_prompt=True)
 
 
 def _tokens(original: Tokenizer, size: int, byte_fallback: bool) -> tuple[list[str], list[int]]:
@@ -118,19 +195,28 @@ def _tokens(original: Tokenizer, size: int, byte_fallback: bool) -> tuple[list[s
     return [known.get(index, f"[PAD{index}]") for index in range(size)], [int(kind(index)) for index in range(size)]
 
 
-def _special_keys(tokenizer: Any, original: Tokenizer, end_ids: list[int], size: int) -> Metadata:
+def _special_keys(tokenizer: Any, end_ids: list[int], size: int) -> Metadata:
     ids = {role: getattr(tokenizer, f"{name}_id") for role, name in _ROLES.items()}
     ends = [index for index in dict.fromkeys([ids["eos"], *end_ids]) if index is not None and 0 <= index < size]
     if not ends:
         raise ValueError("llama.cpp needs a token that ends the text; set the tokenizer's eos_token")
+    by_text = {index for index in ends if tokenizer.convert_ids_to_tokens(index) in _END_TEXTS}
+    ends[1:] = sorted(ends[1:], key=by_text.__contains__)
+    ends[3:] = [index for index in ends[3:] if index not in by_text]  # The later roles also serve code completion.
+    if unplaced := ends[len(_END_ROLES) :]:
+        raise ValueError(
+            f"llama.cpp takes {len(_END_ROLES)} end tokens, and would not stop at {listing(map(str, unplaced))}; "
+            "remove some from the generation config's eos_token_id"
+        )
     ids |= dict(zip(_END_ROLES, ends, strict=False))
     # The post-processor decides what is added around a text, whatever `add_bos_token` says.
-    sample = original.encode("a")
+    sample = _bare(tokenizer).encode("a")
     adds_bos, adds_eos = sample.special_tokens_mask[:1] == [1], sample.special_tokens_mask[-1:] == [1]
     if adds_bos or ids["bos"] is None:  # Without one, llama.cpp would take token 11.
         ids["bos"] = sample.ids[0] if adds_bos else ends[0]
     keys = {f"{role}_token_id": index for role, index in ids.items() if index is not None}
-    return keys | {"add_bos_token": adds_bos, "add_eos_token": adds_eos}
+    keys |= {"add_bos_token": adds_bos, "add_eos_token": adds_eos}
+    return {PREFIX + key: value for key, value in keys.items()}
 
 
 def _bpe_keys(original: Tokenizer, model: dict[str, Any]) -> Metadata:
@@ -151,8 +237,14 @@ def _sentencepiece_keys(original: Tokenizer, model: dict[str, Any], tokens: list
         raise ValueError(f"llama.cpp needs a token for every byte, and the tokenizer lacks {listing(missing)}")
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
     scores = [-float(ranks.get(token, len(model["merges"]))) for token in tokens]
-    prefixes = original.encode("a", add_special_tokens=False).tokens[0].startswith(_SPACE)
-    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixes}
+    plain, spaced = (original.encode(text, add_special_tokens=False).tokens for text in ("a", " a"))
+    keys = {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": plain[0].startswith(_SPACE)}
+    return keys | {_PREPEND_SCHEME: "always"} if plain == spaced else keys
+
+
+def _always_prepend() -> Any:
+    """llama.cpp puts a space before the text and after each special token, even if a space follows."""
+    return normalizers.Sequence([normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)])
 
 
 def _template_keys(template: str | dict[str, str] | None) -> Metadata:
@@ -173,7 +265,10 @@ def _backend(metadata: Metadata) -> Tokenizer:
     if kind == "llama":
         merges = generate_merges(vocab, dict(zip(tokens, keys["scores"], strict=True)))
         backend, prefixes = Tokenizer(models.BPE(vocab, merges, byte_fallback=True)), keys.get("add_space_prefix", True)
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first" if prefixes else "never", split=False)
+        if scheme := keys.get(_PREPEND_SCHEME) if prefixes else "never":
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+        else:
+            backend.normalizer = _always_prepend()
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefixes))])
         usually_adds_bos = True
@@ -187,6 +282,8 @@ def _backend(metadata: Metadata) -> Tokenizer:
         backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=pre.ignore_merges))
         backend.pre_tokenizer, backend.decoder = pre.build(), decoders.ByteLevel()
         usually_adds_bos = pre.ignore_merges
+    if keys.get(_NFC):
+        backend.normalizer = normalizers.Sequence([normalizers.NFC(), *filter(None, [backend.normalizer])])
     added = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}  # whether it is special
     types = zip(tokens, keys.get("token_type", ()), strict=False)
     backend.add_tokens([AddedToken(token, normalized=False, special=added[t]) for token, t in types if t in added])
@@ -204,12 +301,20 @@ def from_keys(metadata: Metadata) -> Any:
     """The transformers tokenizer of a file, with its chat template."""
     backend, ids = _backend(metadata), {name: metadata.get(f"{PREFIX}{role}_token_id") for role, name in _ROLES.items()}
     special = {name: backend.id_to_token(index) for name, index in ids.items() if index is not None}
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=metadata.get(_TEMPLATE), **special
-    )
+    template = metadata.get(_TEMPLATE)
+    if named := {name: metadata[f"{_TEMPLATE}.{name}"] for name in metadata.get(f"{_TEMPLATE}s", ())}:
+        template = named | {"default": template} if template else named
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
+
+
+def _end_ids(metadata: Metadata) -> list[int]:
+    """The tokens at which llama.cpp stops. Published files leave some of them to be found by their text."""
+    ends = [metadata[key] for role in _END_ROLES if (key := f"{PREFIX}{role}_token_id") in metadata]
+    tokens = zip(metadata.get(f"{PREFIX}tokens", ()), metadata.get(f"{PREFIX}token_type", ()), strict=False)
+    ends += [index for index, (text, kind) in enumerate(tokens) if text in _END_TEXTS and kind != TokenType.NORMAL]
+    return list(dict.fromkeys(ends))
 
 
 def token_ids(metadata: Metadata) -> dict[str, Any]:
     """What config.json would say of a file's special tokens."""
-    ends = [metadata[key] for role in _END_ROLES if (key := f"{PREFIX}{role}_token_id") in metadata]
-    return {"bos_token_id": metadata.get(f"{PREFIX}bos_token_id"), "eos_token_id": ends or None}
+    return {"bos_token_id": metadata.get(f"{PREFIX}bos_token_id"), "eos_token_id": _end_ids(metadata) or None}
