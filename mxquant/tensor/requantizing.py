@@ -129,9 +129,11 @@ def _is_small_edit(before: Tensor, wanted: Tensor, format: Format) -> bool:
     Rounding undoes the difference in both cases, but loading that dense weight loses nothing. Its distance from
     `before` is an ordinary rounding error, so it is below another such error half of the time. An edit's mostly is.
     """
-    unrelated = wanted * (1 + torch.arange(wanted.shape[-1], device=wanted.device).sin() / 4)
+    # Shrinking moves values off the format's grid. Growing could also double a block's scale, and so its errors.
+    unrelated = wanted * (1 - torch.arange(wanted.shape[-1], device=wanted.device).sin().abs() / 4)
     ordinary_error = ops.dequantize(_cast(unrelated, format), torch.float32).sub_(unrelated).abs_()
     changed = wanted != before
     smaller = changed & ((wanted - before).abs_() < ordinary_error)
-    # A few values, or a few distinct ones as in a ternary weight, can all be near the format's own by chance.
-    return bool(smaller.sum() > changed.sum() * 2 / 3 + 4) and len(wanted[changed][:4096].unique()) > 8
+    # A few values, or a few distinct ones as in a ternary weight, can all be near the grid by chance.
+    count = changed.sum()
+    return bool(smaller.sum() > 0.6 * count + 1.5 * count.sqrt()) and len(before[changed][:4096].unique()) > 8

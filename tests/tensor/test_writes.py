@@ -67,10 +67,18 @@ def test_an_update_is_mostly_kept_or_refused(config, name):
 def test_dense_weights_load_over_their_own_rounded_values(config, dtype):
     x = torch.randn(32, 128)
     outliers = x * (1 + 1000 * (torch.arange(128) % 16 == 0))
-    for dense in x, x**3, outliers, x * (x > 1), x[:1, :32], x.sign() * 0.0234, torch.full_like(x, 0.51):
+    for dense in (
+        x,
+        torch.rand_like(x) * 2 - 1,
+        1 + x / 50,
+        x**3,
+        outliers,
+        x * (x > 1),
+        x[:1, :32],
+        x.sign() * 0.0234,
+        torch.full_like(x, 0.51),
+    ):
         for newer in dense.to(dtype), (dense * (1 + 0.01 * torch.randn_like(dense))).to(dtype):
-            if newer.unique().numel() > 8 >= dense.unique().numel():
-                continue  # That is a small edit of the packed values.
             t = MXTensor.from_hp(dense.to(dtype), config)
             expected = MXTensor.from_hp(newer, config).dequantize()
             torch.testing.assert_close(t.copy_(newer).dequantize(), expected, rtol=2**-7, atol=0)
