@@ -40,7 +40,7 @@ _MULTIPLIER_KEYS = {
 }
 _HEAD_SIZE_KEYS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 # Keys of other tools that leave llama.cpp's results alone, with the value that they must have. None allows any.
-_NEUTRAL_KEYS = {
+_NEUTRAL_KEYS: dict[str, Any] = {
     **{
         f"rope.scaling.yarn_{name}": None
         for name in ("beta_fast", "beta_slow", "attn_factor", "ext_factor", "truncate")

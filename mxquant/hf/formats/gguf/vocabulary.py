@@ -167,8 +167,10 @@ def _advice(tokenizer: Any, metadata: Metadata, found: list[str]) -> str:
 
 def _chat_prompt(tokenizer: Any) -> str | None:
     """None if the tokenizer has no default template, or one that rejects a plain conversation."""
-    with contextlib.suppress(ValueError, TypeError, jinja2.TemplateError):
+    try:
         return tokenizer.apply_chat_template(_CHAT, tokenize=False, add_generation_prompt=True)
+    except (ValueError, TypeError, jinja2.TemplateError):
+        return None
 
 
 def _tokens(original: Tokenizer, size: int, byte_fallback: bool) -> tuple[list[str], list[int]]:
