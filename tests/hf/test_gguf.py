@@ -391,6 +391,21 @@ def test_the_tokenizer_is_read_back(parts, make):
     assert loaded.apply_chat_template(chat)["input_ids"] == original.apply_chat_template(chat)["input_ids"]
 
 
+def test_a_tokenizer_that_changed_gets_new_keys(parts):
+    def key(name, size=640, ends=()):
+        return parts.vocabulary.to_keys(tokenizer, size, list(ends)).get(f"tokenizer.{name}")
+
+    tokenizer = byte_level()
+    assert "<think>" not in key("ggml.tokens")
+    tokenizer.add_tokens(["<think>"])
+    assert "<think>" in key("ggml.tokens")
+    tokenizer.chat_template = "changed"
+    assert key("chat_template") == "changed"
+    tokenizer.eos_token = "<unk>"
+    assert key("ggml.eos_token_id") == 2
+    assert key("ggml.eot_token_id", ends=[5]) == 5 and len(key("ggml.tokens", 700, [5])) == 700
+
+
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 def test_a_save_that_is_cut_short_leaves_the_earlier_file(parts, save, stored, tmp_path, monkeypatch, error):
     def fail(packed, kind):

@@ -11,6 +11,7 @@ import itertools
 import json
 import random
 import re
+import weakref
 from typing import Any, NamedTuple
 
 import jinja2
@@ -66,6 +67,8 @@ _END_TEXTS = (
     "<|call|>",
 )
 _CHAT = [{"role": role, "content": "Hello there."} for role in ("user", "assistant", "user")]
+# Finding a tokenizer's keys takes seconds, and a budget checks many recipes. This holds the last inputs and result.
+_LAST_KEYS: weakref.WeakKeyDictionary[Any, tuple[object, object, Metadata]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -92,6 +95,16 @@ def to_keys(tokenizer: Any, size: int, end_ids: list[int], source: Metadata | No
         raise ValueError("the file includes the model's tokenizer, so pass it as tokenizer=")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"it needs a tokenizer of the tokenizers library, and {type(tokenizer).__name__} is not one")
+    state = repr((tokenizer.chat_template, tokenizer.special_tokens_map, size, end_ids))
+    inputs = hash(tokenizer.backend_tokenizer.to_str()), state
+    last_inputs, last_source, keys = _LAST_KEYS.get(tokenizer, (None, None, {}))
+    if last_inputs != inputs or last_source is not source:
+        keys = _find_keys(tokenizer, size, end_ids, source)
+        _LAST_KEYS[tokenizer] = inputs, source, keys
+    return dict(keys)
+
+
+def _find_keys(tokenizer: Any, size: int, end_ids: list[int], source: Metadata | None) -> Metadata:
     original, templates = _bare(tokenizer), _template_keys(tokenizer.chat_template)
     special = _special_keys(tokenizer, end_ids, size)
     if source and (stored := _stored_tokenizer(source, size)) and _bare(stored).to_str() == original.to_str():

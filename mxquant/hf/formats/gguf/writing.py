@@ -199,7 +199,7 @@ def _metadata(model: Any, tokenizer: Any, keys: Metadata, source: Metadata) -> M
     generation, length = model.generation_config.to_diff_dict(), model.config.max_position_embeddings
     ends = generation.get("eos_token_id", [])
     ends = [ends] if isinstance(ends, int) else ends
-    metadata = keys | vocabulary.to_keys(tokenizer, model.config.vocab_size, ends, source)
+    metadata = keys | vocabulary.to_keys(tokenizer, model.config.vocab_size, ends, source or None)
     if not source:
         metadata["general.name"] = _name(model)
     for key, value in source.items():
