@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from mxquant._torch_private import tree_map_only, uncompiled
+from mxquant._torch_private import uncompiled
+from mxquant.accuracy.isolation import ModelState, copy_inputs
 
 IGNORED = -100  # a label that transformers leaves out of its loss
 _FIRST_SEED = 0x6D780000  # large, since the batches themselves may have been drawn with a small seed
@@ -23,9 +24,12 @@ class Batch(NamedTuple):
     masks: list[Tensor]  # False at padding: of the input, and then of the decoder if there is an encoder too
 
     def run(self, model: nn.Module, parameters: dict[str, Tensor] | None = None) -> Any:
-        """The model's output, with `parameters` in place of its own. It gets copies, as it may write to its inputs."""
+        """The model's output, with `parameters` in place of its own.
+
+        The model gets a copy of the inputs, since it may write to them. Callers protect the model with a `ModelState`.
+        """
         device = next((parameter.device for parameter in model.parameters()), None)
-        args, kwargs = tree_map_only(Tensor, lambda x: x.detach().to(device, copy=True), (self.args, self.kwargs))
+        args, kwargs = copy_inputs((self.args, self.kwargs), device)
         # Some models draw noise in evaluation too. Different noise in two runs would look like rounding error.
         gpus = [device.index] if device is not None and device.type == "cuda" else []
         with torch.random.fork_rng(gpus):
@@ -72,7 +76,7 @@ def as_batches(batches: Iterable[Any], model: nn.Module) -> list[Batch]:
     for number, batch in enumerate(batches):
         args, kwargs = _arguments(number, batch)
         if not isinstance(batches, list | tuple):  # A loader may write the next batch into the same memory.
-            args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
+            args, kwargs = copy_inputs((args, kwargs))
         named = _by_name(number, args, uncompiled(model)) | kwargs
         result.append(Batch(number, args, kwargs, named, _masks(named, model)))
     if not result:
@@ -149,3 +153,16 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@contextlib.contextmanager
+def evaluating_unchanged(model: nn.Module) -> Iterator[None]:
+    """`evaluating`, which also undoes what the model's own `eval()` does, such as merging an adapter into a weight."""
+    state = ModelState(model)
+    try:
+        with state:
+            model.eval()
+        with evaluating(model):
+            yield
+    finally:
+        state.restore()

@@ -10,7 +10,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from mxquant._torch_private import uncompiled
-from mxquant.accuracy.batches import as_batches, evaluating
+from mxquant.accuracy.batches import as_batches, evaluating_unchanged
 from mxquant.accuracy.interception import widened_runner
 from mxquant.accuracy.outputs import OutputError, relative_error, sum_of_squares
 from mxquant.accuracy.paging import note_use
@@ -40,13 +40,13 @@ def compare(dense: nn.Module, quantized: nn.Module, batches: Iterable[Any]) -> R
             output holds a NaN.
 
     Warns:
-        UserWarning: the dense model gave no gradients, so the layers have no shares.
+        UserWarning: the dense model gave no usable gradients, so the layers have no shares.
     """
     dense, quantized = uncompiled(dense), uncompiled(quantized)
     pairs, batches = packed_pairs(dense, quantized), as_batches(batches, dense)
     layers = Sensitivity(dense, [target for target, _ in pairs], lambda index: [pairs[index][1]])
     error, run_quantized = OutputError(dense), widened_runner(quantized)
-    with evaluating(dense, quantized):
+    with evaluating_unchanged(dense), evaluating_unchanged(quantized):
         for batch in tqdm(batches, desc="Comparing", unit="batch", leave=False, disable=None):
             error.add(batch, layers.run(batch), run_quantized(batch))
         if not error.values:
@@ -65,8 +65,9 @@ def packed_pairs(dense: nn.Module, quantized: nn.Module) -> list[tuple[Target, M
         if not isinstance(model, nn.Module):
             raise TypeError(f"{name} must be a torch.nn.Module, not {type(model).__name__}")
     before, after = (dict(model.named_parameters(remove_duplicate=False)) for model in (dense, quantized))
+    same_model = all(after.get(fqn) is weight for fqn, weight in before.items())  # as after `copy.copy`
     for fqn, weight in before.items():
-        if isinstance(weight, MXTensor) and (dense is quantized or not isinstance(after.get(fqn), MXTensor)):
+        if isinstance(weight, MXTensor) and (same_model or not isinstance(after.get(fqn), MXTensor)):
             raise ValueError(
                 f"{fqn} is quantized in the dense model. Pass that model first, and since quantize_ and gptq_ "
                 "work in place, give them a copy.deepcopy of it"

@@ -18,12 +18,13 @@ from tqdm.auto import tqdm
 
 from mxquant._pickling import picklable
 from mxquant._torch_private import uncompiled
-from mxquant.accuracy.batches import Batch, as_batches, evaluating
+from mxquant.accuracy.batches import Batch, as_batches, evaluating, evaluating_unchanged
 from mxquant.accuracy.compare import packed_pairs
 from mxquant.accuracy.gptq.calibration import Calibration
 from mxquant.accuracy.gptq.fisher import Fisher
 from mxquant.accuracy.gradients import with_gradient
 from mxquant.accuracy.interception import widened_runner
+from mxquant.accuracy.isolation import storages
 from mxquant.accuracy.outputs import OutputError, find_logits, main_outputs
 from mxquant.accuracy.stash import differentiating
 from mxquant.quantize.swapping import has_packed_weights, weights_changed
@@ -69,7 +70,8 @@ def distill_(
 
     Args:
         model: the packed model, from `quantize_`, `gptq_` or a checkpoint.
-        dense: the model that it was made from, on the same device. It is not changed.
+        dense: the model that it was made from, on the same device. It is not changed, so a norm or bias that the two
+            models share is not tuned.
         batches: as for `gptq_`, and best twice as many or more. A batch must be small enough to train on.
         held_out: the batches to judge by; by default the last sixteenth of `batches`, which is then not tuned on.
         steps: how many gradient steps to take, of one batch each.
@@ -100,7 +102,7 @@ def distill_(
     def outputs(batch: Batch, values: dict[str, Tensor]) -> tuple[Any, Any]:
         return torch.no_grad()(run_dense)(batch), run_packed(batch, kept | values)
 
-    with evaluating(model, dense):
+    with evaluating(model), evaluating_unchanged(dense):
         measure, before = _validate(dense, validation, outputs, {})
         targets, fisher, after = [target for target, _ in pairs], None, before
         with _unless_backward_fails("codes were chosen by each layer's own error"):
@@ -110,7 +112,7 @@ def distill_(
         if values and (error := _validate(dense, validation, outputs, values)[1]) < after:
             kept, after = values, error
         with _unless_backward_fails("norms and biases were not tuned"):
-            values = _trained_vectors(model, training, outputs, steps)
+            values = _trained_vectors(model, dense, training, outputs, steps)
             if values and (error := _validate(dense, validation, outputs, values)[1]) < after:
                 kept, after = kept | values, error
     with torch.inference_mode():
@@ -148,9 +150,13 @@ def _validate(dense: nn.Module, batches: list[Batch], outputs: Outputs, values: 
     return measure, math.inf if math.isnan(value) else value
 
 
-def _trained_vectors(model: nn.Module, batches: list[Batch], outputs: Outputs, steps: int) -> dict[str, Tensor]:
+def _trained_vectors(
+    model: nn.Module, dense: nn.Module, batches: list[Batch], outputs: Outputs, steps: int
+) -> dict[str, Tensor]:
     """The model's norms and biases after `steps` of Adam, in which each value moves in proportion to its size."""
     vectors = {name: p.detach() for name, p in model.named_parameters() if p.is_floating_point() and p.dim() == 1}
+    shared = storages([*dense.parameters(), *dense.buffers()])  # Tuning these would change the dense model too.
+    vectors = {name: p for name, p in vectors.items() if p.untyped_storage() not in shared}
     if not steps or not vectors:
         return {}
     shifts = {name: torch.zeros(p.shape, device=p.device, requires_grad=True) for name, p in vectors.items()}
@@ -165,7 +171,7 @@ def _trained_vectors(model: nn.Module, batches: list[Batch], outputs: Outputs, s
         with differentiating(model):
             loss = _loss(model, batch, *outputs(batch, shifted()))
             if loss.requires_grad:
-                loss.backward()
+                loss.backward(inputs=list(shifts.values()))
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()

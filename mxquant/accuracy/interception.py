@@ -20,7 +20,9 @@ from torch.overrides import TorchFunctionMode
 from mxquant.accuracy import widening
 from mxquant.accuracy.batches import Batch
 from mxquant.accuracy.equations import SIGNATURES, Equation, equation
+from mxquant.accuracy.isolation import ModelState
 from mxquant.accuracy.operands import Operand, Operands
+from mxquant.accuracy.outputs import copy_output, sum_of_squares
 from mxquant.accuracy.paging import note_use
 from mxquant.formats import DENSE_DTYPES
 from mxquant.quantize import Target, plan
@@ -41,6 +43,7 @@ class Product:
     side: int  # 0 if the weight is the left factor, and 1 if it is the right
     operand: Operand
     target: Target
+    writes: Sequence[Callable[[Tensor], Any]]  # the in-place ops that the model has applied to the weight in this run
 
     def __post_init__(self) -> None:
         self.index = self.operand.index
@@ -112,7 +115,15 @@ class Product:
     def quantized(self, weight: MXTensor) -> Tensor:
         """The result with `weight` in the dense one's place."""
         at = self.equation.start + self.side
-        return self.func(*self.args[:at], self.operand.rebuild(weight), *self.args[at + 1 :], **self.kwargs)
+        values = self._with_writes(weight.dequantize()) if self.writes else weight
+        return self.func(*self.args[:at], self.operand.rebuild(values), *self.args[at + 1 :], **self.kwargs)
+
+    def _with_writes(self, rounded: Tensor) -> Tensor:
+        """`rounded` after the model's in-place ops, unless it was rounded from a weight that already had them."""
+        rewritten = rounded.clone()
+        for write in self.writes:
+            write(rewritten)
+        return min(rounded, rewritten, key=lambda values: sum_of_squares(values - self.target.weight))
 
 
 def merged_last(x: Tensor, dims: list[int]) -> Tensor:
@@ -163,23 +174,32 @@ class ProductInterceptor(TorchFunctionMode):
         if any(map(self.operands.get, args)) and (parsed := equation(name, args)):
             for side in 1, 0:
                 if operand := self.operands.get(args[parsed.start + side]):
-                    product = Product(func, args, kwargs, parsed, side, operand, self.targets[operand.index])
+                    product = Product(
+                        func,
+                        args,
+                        kwargs,
+                        parsed,
+                        side,
+                        operand,
+                        self.targets[operand.index],
+                        self.operands.writes[operand.index],
+                    )
                     if product.sums_over_blocks():
                         return product
         return None
 
 
 def widened_runner(model: nn.Module) -> Callable[..., Any]:
-    """`Batch.run` on this model with `widening`, so that it is as fast as an intercepted run and rounds the same."""
+    """`Batch.run` that leaves the model unchanged. With `widening`, it is as fast as an intercepted run, and equal."""
 
     def is_dense(module: nn.Module, fqn: str) -> bool:  # Other tools keep float8 or integer codes in parameters.
         return all(parameter.dtype in DENSE_DTYPES for parameter in module.parameters(recurse=False))
 
-    mode = ProductInterceptor(plan(model, is_dense).targets, Product.dense)
+    targets = plan(model, is_dense).targets
 
     def run(batch: Batch, parameters: dict[str, Tensor] | None = None) -> Any:
-        with mode:
-            return batch.run(model, parameters)
+        with ProductInterceptor(targets, Product.dense), ModelState(model, parameters).restoring():
+            return copy_output(batch.run(model, parameters))
 
     return run
 

@@ -1,6 +1,7 @@
 """Follow a weight through the views, casts and copies that a model makes of it before it multiplies."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mxquant.accuracy.isolation import is_in_place
 from mxquant.quantize import Target
 
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous", "clone", "neg"}
@@ -28,7 +30,9 @@ class Operands:
     """The live tensors that come from the targets' weights."""
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        self._known = WeakIdKeyDictionary()
+        self._known, self._targets = WeakIdKeyDictionary(), targets
+        # The in-place ops on each whole weight, as when RWKV rescales its layers. A quantized weight gets them too.
+        self.writes = defaultdict[int, list[Callable[[Tensor], Any]]](list)
         for index, target in enumerate(targets):
             layout = torch.empty(target.weight.shape, device="meta")
             operand = Operand(index, layout, range(len(layout)) if layout.dim() == 3 else None, lambda weight: weight)
@@ -45,7 +49,7 @@ class Operands:
             # After a write, neither the copy nor its views hold the weight's values.
             for written in [tensor for tensor in self._known if tensor.untyped_storage() is x.untyped_storage()]:
                 del self._known[written]
-        if source is None or result is x:
+        if source is None:
             return
 
         def call(tensor: Tensor) -> Any:
@@ -55,7 +59,11 @@ class Operands:
             return call(source.rebuild(weight))
 
         layout, other = source.layout, rest[0] if rest else None
-        if name in _CASTS or (name in _SCALINGS and (not isinstance(other, Tensor) or other.numel() == 1)):
+        if result is x:
+            weight = self._targets[source.index].weight
+            if is_in_place(name) and not source.copied and x.is_set_to(weight):
+                self.writes[source.index].append(call)
+        elif name in _CASTS or (name in _SCALINGS and (not isinstance(other, Tensor) or other.numel() == 1)):
             if isinstance(result, Tensor) and result.shape == x.shape:
                 self._known[result] = source._replace(rebuild=rebuild, copied=True)
         elif name == "__getitem__" and source.experts and _gathers_experts(layout, other):

@@ -1,7 +1,8 @@
 """The difference between two models' outputs: relative error, and for logits KL divergence and perplexity."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -29,10 +30,29 @@ def main_outputs(output: Any) -> list[Tensor]:
         output = main[:1] or dict(output)
     elif not isinstance(output, Tensor | tuple | list) and hasattr(output, "__dict__"):
         output = vars(output)
-    tensors = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point()]
+    tensors = [x for x in _leaves(output) if isinstance(x, Tensor) and x.is_floating_point()]
     if not tensors:
         raise TypeError(f"the model's output ({type(output).__name__}) holds no floating-point tensor to compare")
     return [torch.atleast_1d(x) for x in tensors]
+
+
+def _leaves(output: Any) -> Iterator[Any]:
+    """`tree_leaves` that also opens the mappings and dataclasses that torch does not know, such as a BatchEncoding."""
+    for x in tree_leaves(output):
+        if isinstance(x, Mapping):
+            yield from _leaves(dict(x))
+        elif dataclasses.is_dataclass(x):
+            yield from _leaves([getattr(x, field.name, None) for field in dataclasses.fields(x)])
+        else:
+            yield x
+
+
+def copy_output(output: Any) -> Any:
+    """A copy of what this module reads from an output. A model may return memory that the next run overwrites."""
+    tensors = [x.clone() for x in main_outputs(output)]
+    if not isinstance(output, Mapping):
+        return tensors
+    return {"logits": tensors[0]} if isinstance(output.get("logits"), Tensor) else {"values": tensors}
 
 
 def _vocabulary_sizes(model: nn.Module) -> set[int]:

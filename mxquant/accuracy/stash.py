@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mxquant._torch_private import is_plain
+from mxquant.accuracy.isolation import storages
 from mxquant.accuracy.paging import append
 
 _RESIDENT_BYTES = 1 << 29
@@ -23,7 +24,7 @@ def differentiating(model: nn.Module) -> Iterator[Stash]:
 
     Yields the function that stores autograd's saved tensors, for the caller's own tensors too.
     """
-    owned = {x.untyped_storage() for x in (*model.parameters(), *model.buffers()) if x.layout == torch.strided}
+    owned = storages([*model.parameters(), *model.buffers()])
     free_bytes = _RESIDENT_BYTES
 
     def stash(x: Tensor) -> Fetch:

@@ -135,10 +135,9 @@ def test_torchs_own_transformer(forgotten):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second, self.runs = mlp(1), nn.Linear(64, 64), 0
+        self.first, self.second = mlp(1), nn.Linear(64, 64)
 
     def forward(self, x, gain=1.0):
-        self.runs += 1
         return x.add_(self.second(self.first(x)) * gain)
 
 
@@ -174,10 +173,13 @@ def test_skipping_finished_blocks_changes_nothing(wiring, forgotten, monkeypatch
     assert snapshot(model) == snapshot(whole)
 
 
-def test_the_work_for_a_block_does_not_grow_with_depth():
-    model = Stack("chain", depth=8)
+def test_the_work_for_a_block_does_not_grow_with_depth(monkeypatch):
+    model, runs, forward = Stack("chain", depth=8), [], Block.forward
+    monkeypatch.setattr(Block, "forward", lambda self, x, gain: runs.append(self) or forward(self, x, gain))
     gptq_(model, MXConfig(), [inputs(64)])
-    assert [block.runs for block in model.blocks] == [1 + 2 * 3] * 8  # the trace; two groups and the output, twice
+    assert [runs.count(block) for block in model.blocks] == [
+        1 + 2 * 3
+    ] * 8  # the trace; two groups and the output, twice
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from mxquant.accuracy.batches import Batch
 from mxquant.accuracy.gradients import Gradients
 from mxquant.accuracy.interception import Product, ProductInterceptor, merged_last
+from mxquant.accuracy.isolation import ModelState
 from mxquant.accuracy.paging import note_use
 from mxquant.accuracy.stash import differentiating
 from mxquant.quantize import Target
@@ -39,7 +40,7 @@ class Fisher:
         self._grams: dict[int, list[Tensor]] = {}  # G'G for each panel of outputs
         self._rows = defaultdict[int, int](int)
         for batch in tqdm(batches[:_BATCHES], desc="Gradients", unit="batch", disable=None):
-            with differentiating(model):
+            with ModelState(model).restoring(), differentiating(model):
                 with ProductInterceptor(targets, functools.partial(self._multiply, batch)):
                     output = batch.run(model)
                 self._gradients.backward(batch, output)

@@ -22,6 +22,7 @@ from mxquant._torch_private import tree_leaves, tree_map_only
 from mxquant.accuracy.batches import Batch, overriding
 from mxquant.accuracy.gptq.trace import Group, Trace, fingerprint
 from mxquant.accuracy.interception import Product, ProductInterceptor
+from mxquant.accuracy.isolation import ModelState
 from mxquant.quantize import Target
 from mxquant.tensor import MXTensor
 
@@ -58,6 +59,7 @@ class Replay:
         self._unconfirmed: list[dict[int, int]] = [{} for _ in batches]  # fingerprints of first quantized inputs
         self._caches: dict[tuple[int, bool], dict[nn.Module, Any]] = {}
         self._run: _Run
+        self._state: ModelState
 
         self._blocks = blocks = {*trace.predecessors, *trace.predecessors.values()}
         holders = {target.module for target in targets}
@@ -76,6 +78,7 @@ class Replay:
             for module in self._skippable:
                 forward = functools.partial(self._forward, module, module.forward)
                 stack.enter_context(overriding(module, "forward", forward))
+            self._state = ModelState(self.model)
             yield
 
     def stop_skipping(self) -> None:
@@ -95,7 +98,8 @@ class Replay:
         """The expert and the input of each of the group's products, for one batch in one stream."""
         self._run = run = _Run(group, batch, quantized, self._caches.setdefault((batch, quantized), {}))
         checked = bool(run.cache) and not quantized
-        with contextlib.suppress(_StopForward), self._interceptor:
+        self._interceptor.operands.writes.clear()
+        with contextlib.suppress(_StopForward), self._interceptor, self._state.restoring():
             self.batches[batch].run(self.model)
         if checked and run.fingerprints != self.trace.fingerprints[batch].get(group.members[0], []):
             raise RuntimeError("skipping finished blocks changed a later layer's input")
@@ -116,7 +120,7 @@ class Replay:
         for batch, expected in zip(self.batches, self._unconfirmed, strict=True):
             if expected:
                 first.clear()
-                with ProductInterceptor(self._targets, multiply):
+                with ProductInterceptor(self._targets, multiply), ModelState(self.model).restoring():
                     batch.run(self.model)
                 if not expected.items() <= first.items():
                     return False

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from mxquant._torch_private import tree_leaves
 from mxquant.accuracy.batches import Batch
 from mxquant.accuracy.interception import Product, ProductInterceptor
+from mxquant.accuracy.isolation import ModelState
 from mxquant.formats import Format
 from mxquant.quantize import Target
 
@@ -59,7 +60,7 @@ class Trace:
             self.fingerprints.append({})
             with contextlib.ExitStack() as stack:
                 self._follow_stacks(model, targets, stack)
-                with self._interceptor:
+                with self._interceptor, ModelState(model).restoring():
                     batch.run(model)
             self.branches |= bool(self._runs[-1] and self._interceptor.reads)
             self._last = None
