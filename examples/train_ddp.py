@@ -40,7 +40,12 @@ def loss_of(model: nn.Module, rows: Tensor) -> Tensor:
 
 
 def train(
-    codec: str, steps: int, device: torch.device, error_feedback: bool = True, seed: int = 0, folder: Path | None = None
+    codec: str,
+    steps: int,
+    device: torch.device,
+    error_feedback: bool | None = None,
+    seed: int = 0,
+    folder: Path | None = None,
 ) -> float:
     """Returns the loss on the held-out text."""
     torch.manual_seed(seed)

@@ -13,31 +13,34 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from mxquant._pickling import picklable
-from mxquant.comm._codecs import Codec, check_codec, saturate
+from mxquant.comm._codecs import CastCodec, Codec, check_codec, saturate
 from mxquant.comm._exchange import Exchange, pad
 from mxquant.formats import check_choice, check_dense
 
 
-def register_ddp_hook(ddp_model: DistributedDataParallel, codec: Codec, error_feedback: bool = True) -> "HookState":
+def register_ddp_hook(
+    ddp_model: DistributedDataParallel, codec: Codec, error_feedback: bool | None = None
+) -> "HookState":
     """Make `ddp_model` average its gradients through `codec`, overlapped with the backward pass.
 
     Args:
         ddp_model: a model that has no communication hook yet.
         codec: how gradients are encoded for the transfer; the same on all ranks.
-        error_feedback: whether to add each gradient's rounding error to the next gradient. It costs a float32 copy of
-            the parameters.
+        error_feedback: whether to add each gradient's rounding error to the next gradient. That makes the sum over many
+            steps more exact and each step less so, and costs a float32 copy of the parameters. By default it is off,
+            unless `load_state_dict` is given the residuals of a run that had it on.
 
     Returns:
         The hook's state. To checkpoint the error feedback, save its `state_dict()` on every rank.
 
     Raises:
         TypeError: `ddp_model` or `codec` has another type, or a parameter is not float32, bfloat16 or float16.
-        ValueError: `error_feedback` is not a bool.
+        ValueError: `error_feedback` is not a bool or None.
     """
     if not isinstance(ddp_model, DistributedDataParallel):
         raise TypeError(f"ddp_model must be a DistributedDataParallel, not {type(ddp_model).__name__}")
     check_codec(codec)
-    check_choice("error_feedback", error_feedback, (False, True))
+    check_choice("error_feedback", error_feedback, (False, True, None))
     state = HookState(ddp_model, codec, error_feedback)
     ddp_model.register_comm_hook(state, quantized_all_reduce_hook)
     return state
@@ -47,7 +50,7 @@ def register_ddp_hook(ddp_model: DistributedDataParallel, codec: Codec, error_fe
 class HookState:
     """One rank's residuals. They belong to parameters, not to buckets, which DDP rebuilds."""
 
-    def __init__(self, ddp_model: DistributedDataParallel, codec: Codec, error_feedback: bool) -> None:
+    def __init__(self, ddp_model: DistributedDataParallel, codec: Codec, error_feedback: bool | None) -> None:
         self._codec, self._error_feedback = codec, error_feedback
         # DDP on the default group can be pickled or deep-copied, hook state included, but a group itself cannot.
         self._subgroup = None if ddp_model.process_group is dist.group.WORLD else ddp_model.process_group
@@ -56,13 +59,12 @@ class HookState:
             if parameter.requires_grad and name not in ddp_model.parameters_to_ignore:
                 check_dense(f"parameter {name}", parameter)
                 self._names[parameter] = name
-        self._residuals = {
-            name: torch.zeros(parameter.numel(), dtype=torch.float32, device=parameter.device)
-            for parameter, name in self._names.items()
-            if error_feedback
-        }
+        self._residuals = self._zeros() if error_feedback else {}
         # Whether each bucket of the latest step came out finite, by index.
         self._finite: dict[int, Tensor] = {}
+
+    def _zeros(self) -> dict[str, Tensor]:
+        return {name: torch.zeros(p.numel(), dtype=torch.float32, device=p.device) for p, name in self._names.items()}
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of this rank's residuals: flat float32 tensors under the parameters' names."""
@@ -79,24 +81,27 @@ class HookState:
             TypeError: a value is not a dense float tensor.
             ValueError: the names or shapes are not those of this model and `error_feedback` setting.
         """
-        missing, unexpected = self._residuals.keys() - state_dict.keys(), state_dict.keys() - self._residuals.keys()
+        residuals = self._residuals
+        if self._error_feedback is None:
+            residuals = self._zeros() if state_dict else {}
+        missing, unexpected = residuals.keys() - state_dict.keys(), state_dict.keys() - residuals.keys()
         if missing or unexpected:
             raise ValueError(
                 "the state is not that of this model and error_feedback setting: "
                 f"missing {sorted(missing)}, unexpected {sorted(unexpected)}"
             )
-        for name, residual in self._residuals.items():
+        for name, residual in residuals.items():
             check_dense(f"the residual of {name}", state_dict[name])
             if state_dict[name].shape != residual.shape:
                 raise ValueError(
                     f"the residual of {name} has shape {tuple(state_dict[name].shape)}, not {tuple(residual.shape)}"
                 )
-        self._finite.clear()
+        self._finite, self._residuals = {}, residuals
         for name, residual in self._residuals.items():
             residual.copy_(state_dict[name].detach())
 
     def _end_step(self) -> None:
-        """Drop all residuals of a step that was not finite: it is skipped, and even its finite parts may be huge."""
+        """Reset the residuals after a non-finite step. GradScaler skips it, and its finite parts may be huge too."""
         flags, self._finite = list(self._finite.values()), {}
         if not flags:
             return
@@ -109,15 +114,20 @@ class HookState:
         if index in self._finite:
             self._end_step()
         inputs = gradients = [gradient.view(-1) for gradient in gradients]
-        residuals = [self._residuals[self._names[parameter]] for parameter in parameters if self._error_feedback]
+        residuals = [self._residuals[self._names[parameter]] for parameter in parameters if self._residuals]
         if residuals:
-            inputs = [residual + gradient for residual, gradient in zip(residuals, gradients, strict=True)]
+            inputs = [_with_feedback(*pair, exchange.size) for pair in zip(gradients, residuals, strict=True)]
         # Row r holds rank r's shard of each gradient. So no block mixes two gradients, and no result depends on how
         # the buckets are laid out: a resumed run, whose first step has other buckets, repeats the original exactly.
         ranks = exchange.size
         shards = [pad(x, ranks * exchange.row_dim).unflatten(0, (ranks, -1)) for x in inputs]
         widths = [shard.shape[1] for shard in shards]
         values = torch.cat(shards, 1)
+        if isinstance(codec := self._codec, CastCodec):
+            # A cast would saturate. GradScaler must see the overflow, or it keeps raising its scale.
+            values.masked_fill_(
+                values.abs().float() * (codec.loss_scale or 1) > torch.finfo(codec.dtype).max, torch.inf
+            )
         errors = torch.empty_like(values) if residuals else None
         exchange.all_reduce(
             values.split(exchange.shard_size, 1), True, () if errors is None else errors.split(exchange.shard_size, 1)
@@ -127,6 +137,13 @@ class HookState:
             _copy_shards(errors, widths, residuals)
         dtype = gradients[0].dtype
         _copy_shards(values if values.dtype == dtype else saturate(values, dtype, values), widths, gradients)
+
+
+def _with_feedback(gradient: Tensor, residual: Tensor, ranks: int) -> Tensor:
+    """gradient + residual, unless the residual comes from a spike and would swamp the gradient."""
+    size = torch.linalg.vector_norm(gradient, dtype=torch.float32)
+    # A rank's residual holds the rounding error of the sum over all ranks, so it normally grows with sqrt(ranks).
+    return torch.where((residual.norm() > size * ranks**0.5) & (size > 0), 0, residual).add_(gradient)
 
 
 def _copy_shards(shards: Tensor, widths: list[int], outputs: list[Tensor]) -> None:

@@ -36,9 +36,9 @@ def hooked(module, codec=MXFP4, error_feedback=True, **options):
     return model, comm.register_ddp_hook(model, codec, error_feedback)
 
 
-def gradient(model, x):
+def gradient(model, x, factor=1):
     model.zero_grad()
-    model(x).square().mean().backward()
+    (factor * model(x).square().mean()).backward()
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
@@ -59,6 +59,50 @@ def check_error_feedback(rank, size):
     model, state = hooked(module, error_feedback=False)
     first, second = (gradient(model, inputs[rank]) for _ in range(2))
     assert torch.equal(first, second) and 0.1 < relative_error(first, exact) < 0.2 and state.state_dict() == {}
+
+
+def check_the_default_has_no_memory(rank, size):
+    """After spikes, a changing loss scale, decay or a step without a gradient, each step is as if it were the first."""
+    module, x = network(), torch.randn(size, 8, 20)[rank]
+    state = comm.register_ddp_hook(model := DistributedDataParallel(copy.deepcopy(module)), MXFP4)
+    for factor in 1, 1e4, 1, 3, 1, 0, 1, 0.5, 0.25, 1e-6, 1e30, 1:
+        expected = gradient(hooked(module, error_feedback=False)[0], x, factor)
+        assert_same_bits(gradient(model, x, factor), expected)
+    assert state.state_dict() == {}
+
+
+def check_error_feedback_drops_a_spike(rank, size):
+    module, inputs = network(), torch.randn(size, 8, 20)
+    exact, (model, _) = gradient(module, inputs.flatten(0, 1)), hooked(module)
+    for spike in 1e4, 1e4 if rank == 1 else 1, 100, 1e30:
+        gradient(model, inputs[rank], spike)
+        first, *later = (relative_error(gradient(model, inputs[rank]), exact) for _ in range(3))
+        assert first < 0.6 and max(later) < 0.35, spike
+
+
+def check_the_default_resumes_from_residuals(rank, size):
+    module, x = network(), torch.randn(size, 8, 20)[rank]
+    (model, state), (resumed, resumed_state) = hooked(module), hooked(module, error_feedback=None)
+    gradient(model, x)
+    resumed_state.load_state_dict(state.state_dict())
+    assert_same_bits(gradient(resumed, x), gradient(model, x))
+    with pytest.raises(ValueError, match="unexpected"):
+        hooked(module, error_feedback=False)[1].load_state_dict(state.state_dict())
+
+
+def check_a_cast_that_overflows_is_not_clipped(rank, size):
+    module, x = network(), torch.randn(size, 8, 20)[rank]
+    for codec, factor in (comm.CastCodec(torch.half), 1e8), (comm.CastCodec(torch.half, loss_scale=1e4), 1e4):
+        model, _ = hooked(module, codec, None)
+        assert not gradient(model, x, factor if rank else 1).isfinite().all()
+        assert gradient(model, x).isfinite().all()
+
+
+def check_later_gradients(rank, size):
+    check_the_default_has_no_memory(rank, size)
+    check_error_feedback_drops_a_spike(rank, size)
+    check_the_default_resumes_from_residuals(rank, size)
+    check_a_cast_that_overflows_is_not_clipped(rank, size)
 
 
 def check_resuming(rank, size):
@@ -220,6 +264,7 @@ def check_training(rank, size):
     ("check", "size"),
     [
         (check_error_feedback, 3),
+        (check_later_gradients, 2),
         (check_resuming, 2),
         (check_copies_and_subgroups, 2),
         (check_grad_scaler, 3),

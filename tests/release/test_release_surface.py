@@ -18,6 +18,7 @@ NEED_TRANSFORMERS = {"mxquant.hf", "generate", "chat", "quantize", "eval", "2518
 # Defaults that have changed, each with its upgrade step in CHANGELOG.md.
 for command in "generate", "chat":
     SURFACE["commands"][command]["flags"]["--temperature"]["default"] = None
+SURFACE["names"]["mxquant.comm"]["register_ddp_hook"]["parameters"][2][2] = "None"
 
 
 def require_extras(request, name):
