@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ class Target:
     axis: int  # the dimension that the module's product sums over; never negative
     tied: tuple["Target", ...] = ()  # the other places that hold the same weight
     config: WeightConfig = _MXFP4
+    model: nn.Module | None = field(default=None, repr=False)  # in which `fqn` is its name
 
     @property
     def weight(self) -> Tensor:
@@ -101,7 +102,7 @@ def distinct_parameters(model: nn.Module, ties: Mapping[str, str] | None = None)
         for name, parameter in own_parameters(module).items():
             fqn = f"{prefix}.{name}" if prefix else name
             key = tie_key(model.get_parameter(ties[fqn]) if ties and fqn in ties else parameter)
-            places[key].append(Target(fqn, module, name, axes.get(name, _UNKNOWN_AXIS)))
+            places[key].append(Target(fqn, module, name, axes.get(name, _UNKNOWN_AXIS), model=model))
     return list(places.values())
 
 
