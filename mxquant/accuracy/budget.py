@@ -4,10 +4,12 @@ import contextlib
 import functools
 import math
 import numbers
+import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +27,7 @@ from mxquant.quantize.siblings import sibling_groups
 from mxquant.tensor import MXTensor
 
 MXFP4 = MXConfig(scale_rounding="search")
+MXFP6 = MXConfig(elem_dtype="fp6_e2m3", scale_rounding="search")
 MXFP8 = MXConfig(elem_dtype="fp8_e4m3", scale_rounding="search")
 MXINT8 = MXConfig(elem_dtype="int8", scale_rounding="search")
 NVFP4 = MXConfig(scale_rounding="search", round_scales_to_power_of_2=False)
@@ -35,6 +38,17 @@ CANDIDATES = (MXFP4, replace(NVFP4, block_size=32), NVFP4, replace(NVFP4, elem_d
 Options = Sequence[WeightConfig | None]  # what a weight may become; None leaves it dense
 
 _FRONTIER = 4096  # how many partial recipes that the search keeps
+_NEVER_FITS = 2**46  # bytes
+_TIE_BREAK = 1e-9  # how much the weights' own rounding errors count, beside the errors of the output
+
+
+class Destination(NamedTuple):
+    """Where the packed model is going: a checkpoint format, or by default memory."""
+
+    # The size of all that would be written with a recipe. Raises ValueError if the format cannot hold that model.
+    check: Callable[[FqnToConfig], int] | None = None
+    stored_bytes: Callable[[Tensor, str], int] = lambda weight, _: weight.nbytes  # of one weight, given its name
+    groups: Callable[[Collection[str]], list[list[str]]] = sibling_groups  # of names that must have one format
 
 
 def choose_formats(
@@ -76,38 +90,101 @@ def choose_formats(
             raise TypeError(f"each candidate must be an MXConfig or a Float8Config, not {type_name(config)}")
     if not configs:
         raise ValueError("candidates is empty; give at least one config, or None for the usual ones")
-    return choose(uncompiled(model), lambda: batches, bits, max_bytes, lambda _: (*configs, None))
+    model = uncompiled(model)
+    return choose(model, lambda: (model, batches), bits, max_bytes, lambda _: (*configs, None))
 
 
 def choose(
     model: nn.Module,
-    batches: Callable[[], Iterable[Any]],
+    load: Callable[[], tuple[nn.Module, Iterable[Any]]],
     bits: float | None,
     max_bytes: int | None,
     options_for: Callable[[Target], Options],
-    overhead: int = 0,
+    destination: Destination = Destination(),  # noqa: B008
 ) -> FqnToConfig:
-    """`choose_formats`, with options for each weight. One that has no config among them is outside the budget.
+    """`choose_formats`, with options for each weight, smallest first. One with no config is outside the budget.
 
-    `overhead` is a number of bytes that counts toward `max_bytes` along with the model's own.
+    `model` may be on the meta device, and `load` returns it with its values, and the batches. An impossible budget,
+    or a model that the destination cannot hold, is refused before that call.
     """
-    targets = [target for target in packable(model) if any(options_for(target))]
+    targets = {target.fqn: target for target in packable(model) if any(options_for(target))}
     if not targets:
         raise ValueError(
             f"the model has no dense weights to choose formats for: {plan(model).skipped or 'none at all'}"
         )
-    options = [options_for(target) for target in targets]
-    sizes = [[_size(target, config) for config in some] for target, some in zip(targets, options, strict=True)]
-    available = _available_bytes(model, targets, sum(map(min, sizes)), bits, max_bytes, overhead)
-    errors = _errors(model, targets, options, as_batches(batches(), model))
+    groups = [[targets[fqn] for fqn in names] for names in destination.groups(targets)]
+    options, refusal = _supported(groups, [options_for(group[0]) for group in groups], destination.check)
+    sizes = [
+        torch.tensor([sum(_size(target, config, destination) for target in group) for config in some])
+        for group, some in zip(groups, options, strict=True)
+    ]
 
-    indices = {target.fqn: index for index, target in enumerate(targets)}
-    groups = [[indices[fqn] for fqn in names] for names in sibling_groups(indices)]
-    group_sizes = [sum(torch.tensor(sizes[index]) for index in group) for group in groups]
-    picks = _least_error(group_sizes, [sum(errors[index] for index in group) for group in groups], available)
-    chosen = {index: options[index][pick] for group, pick in zip(groups, picks, strict=True) for index in group}
-    places = {index: (target, *target.tied) for index, target in enumerate(targets)}
-    return recipe_of({place.fqn: config for index, config in chosen.items() if config for place in places[index]})
+    def recipe(picks: list[int]) -> FqnToConfig:
+        return _recipe(groups, [some[pick] for some, pick in zip(options, picks, strict=True)])
+
+    smallest, least = recipe([int(some.argmin()) for some in sizes]), sum(int(some.min()) for some in sizes)
+    unpacked = model_bytes(model) - sum(target.weight.nbytes for target in targets.values())
+    others = destination.check(smallest) - least if destination.check else unpacked
+    try:
+        available = _available_bytes(targets.values(), least, others, bits, max_bytes)
+    except ValueError as error:
+        raise ValueError(f"{error}. Some weights stay dense, because {refusal}" if refusal else str(error)) from None
+    errors = _group_errors(groups, options, *load())
+    if destination.check is None:
+        return recipe(_least_error(sizes, errors, available))
+
+    # Readers have rules that span layers too. If the best mixture breaks one, a single config and dense weights remain.
+    for allowed in None, *reversed(dict.fromkeys(config for some in options for config in some if config)):
+        costs = [_only(allowed, some, size) for some, size in zip(options, sizes, strict=True)]
+        limit = available
+        with contextlib.suppress(ValueError):
+            while limit >= sum(int(some.min()) for some in costs):
+                best = recipe(_least_error(costs, errors, limit))
+                if (excess := destination.check(best) - (max_bytes or math.inf)) <= 0:
+                    return best
+                limit -= int(excess)  # The size of a file's header depends on the recipe.
+    return smallest
+
+
+def _recipe(groups: list[list[Target]], configs: Options) -> FqnToConfig:
+    chosen = [(target, config) for group, config in zip(groups, configs, strict=True) for target in group if config]
+    return recipe_of({place.fqn: config for target, config in chosen for place in (target, *target.tied)})
+
+
+def _only(config: WeightConfig | None, options: Options, sizes: Tensor) -> Tensor:
+    """The sizes, changed so that no other config fits a budget. If `config` is not an option, they stay."""
+    excluded = [config is not None and config in options and option not in (config, None) for option in options]
+    return sizes.masked_fill(torch.tensor(excluded), _NEVER_FITS)
+
+
+def _supported(
+    groups: list[list[Target]], options: list[Options], check: Callable[[FqnToConfig], int] | None
+) -> tuple[list[Options], str | None]:
+    """Each group's options without those that `check` refuses, and its reason if that leaves a group dense."""
+
+    def why_refused(config: WeightConfig, indices: list[int]) -> str | None:
+        try:
+            if check:
+                check(_recipe([groups[index] for index in indices], [config] * len(indices)))
+        except ValueError as error:
+            return str(error)
+        return None
+
+    options, reasons = list(options), {}
+    for config in dict.fromkeys(config for some in options for config in some if config):
+        users = [index for index, some in enumerate(options) if config in some]
+        kinds = defaultdict(list)  # The same layer of each block is tried only once.
+        for index in users if why_refused(config, users) else []:
+            kinds[tuple((re.sub(r"\d+", "", t.fqn), t.weight.shape) for t in groups[index])].append(index)
+        for indices in kinds.values():
+            if reason := why_refused(config, indices):
+                for index in indices:
+                    options[index] = [option for option in options[index] if option != config]
+                    reasons.setdefault(index, reason)
+    unpackable = [index for index in reasons if not any(options[index])]
+    if unpackable and (not any(map(any, options)) or not all(options)):  # Nothing is left, or the user named a config.
+        raise ValueError(reasons[min(unpackable, key=lambda index: len(options[index]))])
+    return options, reasons[unpackable[0]] if unpackable else None
 
 
 def packable(model: nn.Module, ties: Mapping[str, str] | None = None) -> list[Target]:
@@ -128,22 +205,21 @@ def head_and_embedding(model: Any) -> set[nn.Module]:
     return {layer for layer in layers if isinstance(layer, nn.Embedding | nn.Linear)}
 
 
-def _size(target: Target, config: WeightConfig | None) -> int:
-    weight = target.weight
-    return quantize_weight(weight.to("meta"), config, target.axis).nbytes if config else weight.nbytes
+def _size(target: Target, config: WeightConfig | None, destination: Destination) -> int:
+    weight = target.weight.to("meta")
+    return destination.stored_bytes(quantize_weight(weight, config, target.axis) if config else weight, target.fqn)
 
 
 def _available_bytes(
-    model: nn.Module, targets: list[Target], least: int, bits: float | None, max_bytes: int | None, overhead: int
+    targets: Iterable[Target], least: int, others: int, bits: float | None, max_bytes: int | None
 ) -> int:
-    """The bytes that the targets may take. Raises ValueError if that is less than `least`."""
+    """The bytes that the targets may take beside the `others`. Raises ValueError if that is less than `least`."""
     if (bits is None) == (max_bytes is None):
         raise TypeError("give a budget as either bits or max_bytes")
     name, budget = ("bits", bits) if max_bytes is None else ("max_bytes", max_bytes)
     if not isinstance(budget, numbers.Real) or isinstance(budget, bool):
         raise TypeError(f"{name} must be a number, not {type(budget).__name__}")
-    values, dense = sum(t.weight.numel() for t in targets), sum(t.weight.nbytes for t in targets)
-    others = model_bytes(model) - dense + overhead
+    values = sum(target.weight.numel() for target in targets)
     available = float(budget) * values / 8 if max_bytes is None else float(budget) - others
     if not available >= least:
         asked = f"{budget} bits a weight" if max_bytes is None else f"{budget} bytes"
@@ -151,11 +227,24 @@ def _available_bytes(
             f"the model cannot fit in {asked}; the smallest possible size is {format_bytes(others + least)} "
             f"({others + least} bytes), at {math.ceil(800 * least / values) / 100} bits a weight"
         )
-    return int(min(available, 2**62))
+    return int(min(available, _NEVER_FITS - 1))
+
+
+def _group_errors(
+    groups: list[list[Target]], options: list[Options], model: nn.Module, batches: Iterable[Any]
+) -> list[Tensor]:
+    """What each option of each group adds to the output error."""
+    loaded = {target.fqn: target for target in packable(model)}
+    members = [(loaded[t.fqn], index) for index, group in enumerate(groups) for t in group if any(options[index])]
+    found = _errors(model, [t for t, _ in members], [options[i] for _, i in members], as_batches(batches, model))
+    errors = [torch.zeros(len(some), dtype=torch.float64) for some in options]
+    for (_, index), error in zip(members, found, strict=True):
+        errors[index][[config is not None for config in options[index]]] += error
+    return errors
 
 
 def _errors(model: nn.Module, targets: list[Target], options: list[Options], batches: list[Batch]) -> list[Tensor]:
-    """What each option of each target adds to the output error."""
+    """What each config of each target adds to the output error."""
 
     @functools.lru_cache(maxsize=4)  # Casting for each batch costs little, and keeps no packed copies of the model.
     def roundings(index: int) -> list[MXTensor]:
@@ -170,20 +259,22 @@ def _errors(model: nn.Module, targets: list[Target], options: list[Options], bat
             measured.run(batch)
     found = measured.effects
     if measured.obstacle:
-        warnings.warn(f"formats are chosen by each layer's own error, since {measured.obstacle}", stacklevel=4)
+        warnings.warn(f"formats are chosen by each layer's own error, since {measured.obstacle}", stacklevel=5)
         found = {index: error / (measured.sizes[index] or 1) for index, error in measured.errors.items()}
     if not all(error.isfinite().all() for error in found.values()):
         raise ValueError("the batches give the model's layers or outputs a NaN or an Inf")
+    squares = functools.cache(lambda index: _weight_errors(targets[index], roundings(index)))
     if missed := [target.fqn for index, target in enumerate(targets) if index not in found]:
-        warnings.warn(f"no batch shows the effect of {listing(missed)}; it is taken to be average", stacklevel=4)
-        squares = [_weight_errors(target, roundings(index)) for index, target in enumerate(targets)]
+        warnings.warn(f"no batch shows the effect of {listing(missed)}; it is taken to be average", stacklevel=5)
         # The mean effect of a unit of squared error in a weight.
-        rate = float(sum(map(torch.sum, found.values())) / sum(squares[index].sum() for index in found)) if found else 1
-        found = {index: rate * square for index, square in enumerate(squares)} | found
-    errors = [torch.zeros(len(some), dtype=torch.float64) for some in options]
-    for index, error in enumerate(errors):
-        error[[config is not None for config in options[index]]] = found[index]
-    return errors
+        rate = float(sum(map(torch.sum, found.values())) / sum(squares(index).sum() for index in found)) if found else 1
+        found = {index: rate * squares(index) for index in range(len(targets)) if index not in found} | found
+    # Where the output cannot tell options apart, or from the dense weight, the one nearest to that weight is best.
+    tied = [index for index, error in found.items() if not error.all() or len(error.unique()) < len(error)]
+    if spread := float(sum(squares(index).sum() for index in tied)):
+        rate = _TIE_BREAK * (float(sum(map(torch.sum, found.values()))) or 1) / spread
+        found = found | {index: found[index] + rate * squares(index) for index in tied}
+    return [found[index] for index in range(len(targets))]
 
 
 def _weight_errors(target: Target, roundings: list[MXTensor]) -> Tensor:

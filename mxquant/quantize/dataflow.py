@@ -7,6 +7,7 @@ layers of a model that it has no implementation of.
 import ast
 import functools
 import inspect
+import tokenize
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
@@ -42,8 +43,8 @@ def _methods(parent: nn.Module) -> Iterator[ast.FunctionDef]:
 def _parse(code: CodeType) -> list[ast.FunctionDef]:
     try:
         source = inspect.getsource(code)
-        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
-    except (OSError, SyntaxError):
+        tree = ast.parse(f"if True:\n{source}" if source[:1].isspace() else source)
+    except (OSError, SyntaxError, tokenize.TokenError):
         return []
     return [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == code.co_name][:1]
 

@@ -65,6 +65,19 @@ def test_budgets_are_met_and_more_is_better(hf, kind):
         assert len({weights[name.replace("q_proj", f"{letter}_proj")].format for letter in "qkv"}) == 1
 
 
+def test_the_budget_is_spent_when_the_errors_tie():
+    model = Sum([0, 0])
+    model.layers.pop(2)
+    model.layers[0].weight.data *= 10
+    for bits, wanted in (8.25, [INT8, INT8]), (6.25, [INT8, FP4]):
+        recipe = choose_formats(model, [torch.randn(8, 64)], bits=bits, candidates=[FP4, INT8])
+        assert [layer.weight.elem_dtype for layer in applied(model, recipe)[0].layers] == [c.elem_dtype for c in wanted]
+    # One layer matters, and the other gets what is left.
+    model.gains = [0, 1]
+    recipe = choose_formats(model, [torch.randn(8, 64)], bits=8.25, candidates=[FP4, INT8])
+    assert applied(model, recipe)[1].bits_per_weight == 8.25
+
+
 def test_an_embedding_is_judged_by_its_lookups():
     model = nn.Sequential(nn.Embedding(64, 64), Sum([1]))
     model[1].layers.pop(1)

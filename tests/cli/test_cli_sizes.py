@@ -43,7 +43,7 @@ def test_a_budget_chooses_only_what_the_format_holds(quantize, hf, tmp_path, for
     status, out, _ = quantize(f"--bits 6 --format {format}")
     weights = list(packed(hf.load(tmp_path / "out")).values())
     assert status == 0 and f"in the {format} format" in out
-    assert len({weight.elem_dtype for weight in weights}) == 2 and 5 < bits_per_weight(weights) <= 6
+    assert len({weight.elem_dtype for weight in weights}) >= 2 and 5 < bits_per_weight(weights) <= 6
 
 
 def test_head_and_skip(quantize, hf, tmp_path):

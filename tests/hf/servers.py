@@ -1,4 +1,4 @@
-"""How vLLM 0.33 and SGLang 0.5.23 load a decoder in compressed-tensors, restated from their sources without mxquant.
+"""How vLLM 0.36 and SGLang 0.5.23 load a decoder in compressed-tensors, restated from their sources without mxquant.
 
 A server builds its layers from config.json alone, fused and under its own names, and then hands out the tensors.
 `load` returns the float32 weights that it would compute with, under the checkpoint's names for the layers.
@@ -24,9 +24,13 @@ ALWAYS_DENSE = (
     "classifier",
 )
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+E2M3 = torch.tensor(
+    [s * (m / 8 if e == 0 else (1 + m / 8) * 2 ** (e - 1)) for s in (1, -1) for e in range(4) for m in range(8)]
+)
 PARTS = {
     None: {"weight"},
     "mxfp4": {"weight_packed", "weight_scale"},
+    "mxfp6": {"weight_packed", "weight_scale"},
     "nvfp4": {"weight_packed", "weight_scale", "weight_global_scale"},
     "mxfp8": {"weight", "weight_scale"},
     "fp8": {"weight", "weight_scale"},
@@ -52,6 +56,7 @@ class Server:
         config = json.loads((folder / "config.json").read_text())
         groups = config["quantization_config"]["config_groups"].values()
         self.targets = {target: group for group in groups for target in group["targets"]}
+        self.format, self.dtype = config["quantization_config"]["format"], config["dtype"]
         self.ignore = config["quantization_config"]["ignore"]
         self.expert_names = ("w1", "w3", "w2") if config["model_type"] == "mixtral" else PROJECTIONS
         self.layers = defaultdict(dict)
@@ -86,6 +91,10 @@ class Server:
             raise RefusedError(f"no scheme for {kind(group)}")
         if group and experts and kind(group) == "fp8" and not group["input_activations"]:
             raise RefusedError("no scheme for weight-only FP8 experts")
+        if group and kind(group) == "mxfp6" and (group["input_activations"] or {"num_bits": 8})["num_bits"] != 8:
+            raise RefusedError("no scheme for MXFP6 with these activations")
+        if group and kind(group) in ("mxfp4", "mxfp8") and self.dtype == "float16":
+            raise AssertionError("it loads, and then Marlin has no kernel")
         return group and kind(group)
 
     def read(self, matrix, layers, scheme):
@@ -103,7 +112,10 @@ class Server:
 
 
 def decode(parts, scheme):
-    if "weight_packed" in parts:
+    if scheme == "mxfp6":  # Four codes in each little-endian word of three bytes.
+        words = (parts["weight_packed"].long().unflatten(1, (-1, 3)) << torch.tensor([0, 8, 16])).sum(-1, keepdim=True)
+        values = E2M3[words >> torch.tensor([0, 6, 12, 18]) & 63].flatten(1)
+    elif "weight_packed" in parts:
         codes = parts["weight_packed"].long()
         values = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(1)]
     else:
@@ -117,7 +129,7 @@ def decode(parts, scheme):
 
 
 class VLLM(Server):
-    KINDS = ("mxfp4", "nvfp4", "mxfp8", "fp8")
+    KINDS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8", "fp8")
 
     def group(self, name):
         parent, _, leaf = name.rpartition(".")
@@ -146,6 +158,12 @@ class SGLang(Server):
     def load(self):
         self.expert_names = PROJECTIONS
         return super().load()
+
+    def scheme(self, matrix):
+        by_class = self.targets.get("Linear")
+        if ".experts." in matrix and ("mxfp4" in self.format or (by_class and kind(by_class) == "mxfp4")):
+            return None  # It takes them for gpt-oss's experts, whose tensors have other names.
+        return super().scheme(matrix)
 
     def group(self, name):
         if first_match(name, self.ignore) or any(name.endswith(f".{entry}") for entry in self.ignore):

@@ -193,12 +193,15 @@ def written_by_compressed_tensors(folder, scheme):
     model = tiny()
     apply_quantization_config(model, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"]))
     layers = {name: module for name, module in model.named_modules() if hasattr(module, "quantization_scheme")}
-    for layer in layers.values():
+    for name, layer in layers.items():
         arguments, weight, top = layer.quantization_scheme.weights, layer.weight.data, None
         if hasattr(layer, "weight_global_scale"):
-            layer.weight_global_scale.data = top = generate_gparam(weight.min().view(1), weight.max().view(1))
-        for name in "input_global_scale", "input_scale":
-            getattr(layer, name, torch.empty(1)).data.fill_(1)
+            # Layers that servers fuse need one tensor scale.
+            parent = name.rpartition(".")[0]
+            block = torch.cat([each.weight.data.flatten() for k, each in layers.items() if k.startswith(parent)])
+            layer.weight_global_scale.data = top = generate_gparam(block.min().view(1), block.max().view(1))
+        for leaf in "input_global_scale", "input_scale":
+            getattr(layer, leaf, torch.empty(1)).data.fill_(1)
         blocks = weight.view(*layer.weight_scale.shape, -1)
         scale, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), arguments, global_scale=top)
         layer.weight_scale.data.copy_(scale)

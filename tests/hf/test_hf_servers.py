@@ -17,6 +17,7 @@ from mxquant.config import quantize_weight
 CT = "compressed-tensors"
 MXFP4, MXFP6, MXFP8 = (MXConfig(elem_dtype=name) for name in ("fp4_e2m1", "fp6_e2m3", "fp8_e4m3"))
 NVFP4, FP8 = MXConfig(round_scales_to_power_of_2=False), Float8Config(quantize_activations=True)
+W6A6 = MXConfig(elem_dtype="fp6_e2m3", activation_dtype="fp6_e2m3")
 UNTIED, ATTENTION = {"tie_word_embeddings": False}, r"attn\."
 RELEASED = Path(__file__).parents[1] / "release" / "5a32b0d"
 
@@ -65,6 +66,12 @@ BOTH, ONLY_VLLM = (VLLM, SGLang), (VLLM,)
 CASES = {
     "nvfp4": ("llama", [NVFP4], {}, BOTH, True),
     "mxfp4": ("llama", [MXFP4], {}, ONLY_VLLM, True),
+    "mxfp6": ("llama", [MXFP6], {}, ONLY_VLLM, True),
+    "w6a8": ("llama", [MXConfig(elem_dtype="fp6_e2m3", activation_dtype="fp8_e4m3")], {}, ONLY_VLLM, True),
+    "granite-mxfp6": ("granitemoe", [MXFP6], {}, ONLY_VLLM, False),
+    "mxfp4-experts-alone": ("mixtral", [(MXFP4, "experts")], {}, ONLY_VLLM, True),
+    "mxfp4-and-shared-experts": ("qwen2_moe", [(MXFP4, r"experts|expert\.")], {}, ONLY_VLLM, True),
+    "nvfp4-float16": ("llama", [NVFP4], {"dtype": torch.float16}, BOTH, True),
     "fp8": ("llama", [Float8Config(granularity="tensor")], {}, BOTH, True),
     "first-layer-dense": ("llama", [(NVFP4, r"\.1\.")], {}, BOTH, True),
     "head": ("llama", [(NVFP4, "_proj|lm_head")], UNTIED, BOTH, True),
@@ -131,14 +138,13 @@ def test_the_rules_catch_what_the_last_release_wrote(hf):
 
 
 @pytest.mark.parametrize("folder", ["compressed_tensors_nvfp4", "save_pretrained_folder"])
-def test_unequal_scales_are_refused_or_announced(hf, tmp_path, folder):
+def test_unequal_scales_never_reach_a_server(hf, tmp_path, folder):
     model = hf.load(RELEASED / folder)
     with pytest.raises(ValueError, match="_proj have different NVFP4 tensor scales"):
         hf.save(model, tmp_path / "out", CT)
     assert list(tmp_path.iterdir()) == []
-    with pytest.warns(UserWarning, match="must not be served.*different NVFP4 tensor scales"):
-        hf.save(model, tmp_path)
-    assert method(tmp_path) == CT and snapshot(hf.load(tmp_path)) == snapshot(model)
+    assert "different NVFP4 tensor scales" in hf.save(model, tmp_path).reason
+    assert method(tmp_path) == "mxquant" and snapshot(hf.load(tmp_path)) == snapshot(model)
     dequantize_(model)
     quantize_(model, NVFP4)
     hf.save(model, tmp_path, CT)
@@ -158,7 +164,7 @@ def test_a_mixed_fused_layer_is_announced_and_stops_both_servers(hf, tmp_path, s
 @pytest.mark.parametrize(
     ("kind", "steps", "reason"),
     [
-        ("granitemoe", [MXFP6], "cannot load the packed experts.*no MXFP6"),
+        ("granitemoe", [W6A6], "cannot load the packed experts.*only with dense or MXFP8 activations"),
         ("granitemoe", [Float8Config()], "quantized activations for FP8 experts"),
         ("granitemoe", [(MXFP8, "q_proj"), MXFP4], "they fuse"),
         ("gpt_oss", [MXFP4], "nn.Linear layers, and .*experts"),
@@ -171,6 +177,45 @@ def test_what_no_reader_takes_is_refused(hf, tmp_path, kind, steps, reason):
     with pytest.raises(ValueError, match=reason):
         hf.save(quantized(kind, *steps), tmp_path / "out", CT)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("steps", "reason"),
+    [
+        ([(NVFP4, "q_proj"), NVFP4], "different NVFP4 tensor scales"),
+        ([(MXConfig(activation_dtype="fp8_e4m3"), "up_proj"), MXFP4], "quantize their input differently"),
+        ([Float8Config(granularity="tensor", quantize_activations=True)], "again to one FP8 scale"),
+    ],
+)
+def test_what_a_server_would_misread_is_never_written(hf, tmp_path, steps, reason):
+    model = quantized("llama", *steps)
+    with pytest.raises(ValueError, match=reason):
+        hf.save(model, tmp_path, CT)
+    assert reason in hf.save(model, tmp_path).reason and method(tmp_path) == "mxquant"
+
+
+def test_unequal_scales_are_found_under_any_name(hf, tmp_path):
+    with pytest.raises(ValueError, match=r"SelfAttention\.k and .*SelfAttention\.q have different NVFP4"):
+        hf.save(quantized("t5", (NVFP4, r"\.q$"), NVFP4), tmp_path, CT)
+
+
+def test_an_encoder_that_sglang_builds_dense_is_refused(hf, oracle, tmp_path):
+    architectures.build(oracle("transformers").Qwen3VLForConditionalGeneration, "").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"SGLang may build .* dense.*pass skip='visual'"):
+        hf.quantize(tmp_path, NVFP4, format=CT)
+    model = hf.quantize(tmp_path, NVFP4, format=CT, skip="visual")
+    assert packed(model) and not any("visual" in name for name in packed(model))
+
+
+@pytest.mark.parametrize(("config", "title"), [(MXFP4, "MXFP4"), (MXFP8, "MXFP8")])
+def test_float16_is_refused_where_vllm_has_no_kernel(hf, tmp_path, config, title):
+    tiny(dtype=torch.float16).save_pretrained(tmp_path / "dense")
+    with pytest.raises(ValueError, match=f"cannot run {title} in float16.*pass dtype='bfloat16'"):
+        hf.quantize(tmp_path / "dense", config, format=CT)
+    with pytest.raises(ValueError, match=f"cannot run {title} in float16"):
+        hf.save(hf.load(tmp_path / "dense", config), tmp_path / "out", CT)
+    hf.save(model := hf.quantize(tmp_path / "dense", config, format=CT, dtype="bfloat16"), tmp_path / "out", CT)
+    assert_served(VLLM, tmp_path / "out", model)
 
 
 def test_a_packed_gate_is_exported_dense(hf, tmp_path):
@@ -196,18 +241,22 @@ def test_the_command_refuses_before_it_reads_a_weight(hf, tmp_path, monkeypatch,
     command = ["quantize", str(tmp_path / "dense"), str(tmp_path / "out"), "--format", CT]
     with monkeypatch.context() as patch:
         patch.setattr("mxquant.checkpoint.stored.Stored.__getitem__", lambda *_: pytest.fail("a weight was read"))
-        assert cli.main([*command, "--elem-dtype", "fp6_e2m3"]) == 1
-    assert "no MXFP6" in capsys.readouterr().err
+        assert cli.main([*command, "--elem-dtype", "fp6_e2m3", "--activation-dtype", "fp6_e2m3"]) == 1
+    assert "only with dense or MXFP8 activations" in capsys.readouterr().err
     assert cli.main([*command, "--nvfp4"]) == 0
     assert "warning: only servers" in capsys.readouterr().err
     assert_served(SGLang, tmp_path / "out", hf.load(tmp_path / "dense", NVFP4))
 
 
-@pytest.mark.filterwarnings("ignore:only servers", "ignore:servers build some vision")
+@pytest.mark.filterwarnings("ignore:only servers")
 @pytest.mark.parametrize("name", ["Llama4ForCausalLM", "Qwen3VLMoeForConditionalGeneration"])
 def test_other_stacks_are_written_one_matrix_each(hf, oracle, tmp_path, name):
     model_class = getattr(oracle("transformers"), name)
-    quantize_(model := architectures.build(model_class, "").eval(), NVFP4)
+    quantize_(
+        model := architectures.build(model_class, "").eval(),
+        NVFP4,
+        lambda _, fqn: re.search(r"layers.*(_proj|experts)$", fqn),
+    )
     hf.save(model, tmp_path, CT)
     served = {layer.partition("layers.")[2]: weight for layer, weight in VLLM(tmp_path).load().items()}
     layer, stack = next((n.partition("layers.")[2], w) for n, w in packed(model).items() if n.endswith("gate_up_proj"))

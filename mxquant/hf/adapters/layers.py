@@ -200,7 +200,7 @@ def _adapts_packed(layer: Any) -> bool:
 def _siblings(parent: nn.Module, name: str) -> list[nn.Module]:
     layers = {f"{key}.weight": getattr(child, "base_layer", child) for key, child in parent.named_children()}
     own = f"{name}.weight"
-    group = next((group for group in sibling_groups(layers) if own in group), [])
+    group = next((group for group in sibling_groups(layers, parent) if own in group), [])
     return [layers[key] for key in group if key != own and isinstance(layers[key], nn.Linear)]
 
 

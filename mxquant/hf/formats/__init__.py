@@ -1,13 +1,14 @@
 """The table of checkpoint formats. `hf.load`, `hf.save` and the command line's choices all come from it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mxquant.accuracy.budget import CANDIDATES, MXFP4, MXFP8, MXINT8, NVFP4
+from mxquant.accuracy.budget import CANDIDATES, MXFP4, MXFP6, MXFP8, MXINT8, NVFP4
 from mxquant.checkpoint import manifest
 from mxquant.config import MXConfig
 from mxquant.formats import check_choice
@@ -17,8 +18,10 @@ from mxquant.hf.folder.names import own_state
 from mxquant.hf.folder.source import unloaded_tensors
 from mxquant.hf.formats import compressed_models, compressed_tensors, folders, gguf, gpt_oss, mlx, modelopt, own, quark
 from mxquant.hf.formats.folders import declares
+from mxquant.hf.formats.server_rules import groups_with_one_format
 from mxquant.hf.formats.types import Export
 from mxquant.quantize import FilterFn
+from mxquant.quantize.siblings import sibling_groups
 from mxquant.tensor import MXTensor
 
 __all__ = ["FORMATS", "WRITERS", "check", "export", "for_destination", "is_file", "open_checkpoint"]
@@ -35,6 +38,10 @@ class CheckpointFormat(NamedTuple):
     filter_fn: FilterFn | None = None  # picks the weights that it packs, if not those of `quantize_`
     layer_configs: tuple[MXConfig, ...] = CANDIDATES  # what a budget may choose from
     head_configs: tuple[MXConfig, ...] = CANDIDATES  # the same for the head and the embedding
+    # Groups the names of a model's weights by which must have the same format.
+    groups: Callable[[Collection[str], Any], list[list[str]]] = lambda fqns, _: sibling_groups(fqns)
+    # The size of a weight's values. Given its name and the model too, it may count the header and any second copy.
+    stored_bytes: Callable[..., int] = lambda weight, *_: weight.nbytes
 
 
 # The first row that recognises a checkpoint reads it. Single files come first, since the others open config.json.
@@ -46,13 +53,15 @@ FORMATS = {
         suffix=gguf.SUFFIX,
         layer_configs=(MXFP4, NVFP4, MXINT8),
         head_configs=(MXFP4, MXINT8),
+        stored_bytes=gguf.stored_bytes,
     ),
     "compressed-tensors": CheckpointFormat(
         declares(compressed_tensors.METHOD),
         partial(folders.read, compressed_tensors.reader, restore_config=compressed_models.restore_config),
         compressed_models.write,
-        layer_configs=(MXFP4, NVFP4, MXFP8),
+        layer_configs=(MXFP4, NVFP4, MXFP6, MXFP8),
         head_configs=(),
+        groups=groups_with_one_format,
     ),
     "mxquant": CheckpointFormat(declares(manifest.KEY), own.read, own.write),
     "gpt-oss": CheckpointFormat(
@@ -111,9 +120,26 @@ def export(model: Any, format: str | None, tokenizer: Any = None) -> Export:
     return _write(model, state, format, tokenizer)
 
 
-def check(meta_model: Any, format: str) -> None:
-    """Raise what `export` would raise for this packed model once it is loaded, apart from faults in its values."""
-    _write(meta_model, meta_model.state_dict(), format, None)
+def check(meta_model: Any, format: str | None, tokenizer: Any = None) -> int:
+    """Raise what `export` would raise for this model once it is loaded, apart from faults in its values.
+
+    Returns the most that the files with the weights would take, in bytes.
+    """
+    tied = dict(meta_model.named_parameters(remove_duplicate=False)).keys() - dict(meta_model.named_parameters()).keys()
+    state = {name: tensor for name, tensor in meta_model.state_dict().items() if name not in tied}
+    export = Export(unloaded_tensors(meta_model) | state, {}, None)  # as in mxquant's format, which holds any model
+    if format != "mxquant" and any(isinstance(tensor, MXTensor) for tensor in state.values()):
+        if format is not None:
+            export = _write(meta_model, state, format, tokenizer)
+        else:
+            with contextlib.suppress(ValueError):
+                export = compressed_models.write(meta_model, state, None, by_default=True)
+    return export.nbytes or sum(tensor.nbytes + _header_bytes(name, tensor) for name, tensor in export.tensors.items())
+
+
+def _header_bytes(name: str, tensor: Tensor) -> int:
+    """At most what a tensor adds to a safetensors header. A packed one has up to three entries, and metadata."""
+    return (4 if isinstance(tensor, MXTensor) else 1) * (len(name) + 125)
 
 
 def _write(model: Any, state: dict[str, Tensor], format: str | None, tokenizer: Any) -> Export:

@@ -1,5 +1,6 @@
 """Writing a model as compressed-tensors, by the rules of transformers and of the servers that read it."""
 
+import re
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from mxquant.checkpoint.records import field
 from mxquant.hf.families import family_of
 from mxquant.hf.folder.source import unloaded_tensors
 from mxquant.hf.formats import compressed_tensors, experts, stock_rules
-from mxquant.hf.formats.server_rules import ServerLayers, why_misread
+from mxquant.hf.formats.server_rules import ServerLayers
 from mxquant.hf.formats.types import Export
 from mxquant.quantize.defaults import dense_in_servers
+from mxquant.quantize.siblings import sibling_groups
 from mxquant.tensor import MXTensor, packed_only
 
 _OWN_DTYPE = "mxquant_dtype"  # in the quantization_config: the model's dtype, where config.json has to give another
@@ -84,6 +86,13 @@ class _Layout:
         self.published = unloaded_tensors(model) | self.published
         tables = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
         self.layers = ServerLayers(self.published, {name for name, own in self.own_names.items() if own in tables})
+        self.readers = stock_rules.readers(model, self.layers.schemes)
+
+    def siblings(self) -> list[list[str]]:
+        """Groups of stored weights that a server may fuse, by their stored names or by the model's dataflow."""
+        stored = {own: name for name, own in self.own_names.items()}
+        by_dataflow = [[stored[own] for own in group] for group in sibling_groups(stored, self.model)]
+        return sibling_groups(self.published) + by_dataflow
 
     def _selectors(self, layers: set[str]) -> set[str]:
         """transformers goes by the model's own names, and servers by the published ones."""
@@ -96,15 +105,35 @@ class _Layout:
         ignore |= self._selectors(self.layers.weights.keys() - self.layers.packed.keys())
         head, schemes = self.model.get_output_embeddings(), self.layers.schemes
         heads = {f"{name}.weight" for name, module in self.model.named_modules() if module is head}
-        targets = {}
         # Given a class, SGLang would build a fused layer packed and skip its dense parts. Given names, it raises.
-        by_class = len(set(schemes.values())) == 1 and not self.layers.why_mixed()
+        # It also raises for MXFP4 experts, unless they are given by class or the whole config has their layout.
+        only_experts = self.layers.only_mxfp4_experts()
+        by_class = len(set(schemes.values())) == 1 and not self.layers.why_mixed() and not only_experts
+        targets = {}
         for scheme in dict.fromkeys(schemes.values()):
             layers = {layer for layer in schemes if schemes[layer] == scheme}
             if by_class:  # In servers the output head is no Linear, so it is named all the same.
-                layers = {layer for layer in layers if self.own_names.get(f"{layer}.weight") in heads}
-            targets[scheme] = ["Linear"] * by_class + sorted(self._selectors(layers))
-        return compressed_tensors.describe(targets, sorted(ignore))
+                heads_only = {layer for layer in layers if self.own_names.get(f"{layer}.weight") in heads}
+                targets[scheme] = ["Linear", *sorted(self._selectors(heads_only))]
+            else:
+                targets[scheme] = sorted(self._selectors(layers) | self._other_names(layers))
+        other_dense = self._dense_in_other_classes(ignore) if by_class else []
+        return compressed_tensors.describe(targets, sorted(ignore) + other_dense, only_experts)
+
+    def _other_names(self, layers: set[str]) -> set[str]:
+        """What each class calls these layers. transformers finds the experts that it stacks by their pattern alone."""
+        if self.converted or (self.stacks and not self.stacks.in_transformers):
+            layers = {layer for layer in layers if ".experts." not in layer}
+        return {own for reader in self.readers for layer, own in reader.names.items() if layer in layers}
+
+    def _dense_in_other_classes(self, known: set[str]) -> list[str]:
+        """The entry of `ignore` for what other classes call the dense layers, and for the heads that they add.
+
+        It is a pattern, because SGLang would also match a plain name against the end of a longer one.
+        """
+        packed = {own for reader in self.readers for own in reader.names.values()} | self.layers.schemes.keys()
+        names = {name for reader in self.readers for name in reader.dense_layers()} - packed - known
+        return [f"re:({'|'.join(map(re.escape, sorted(names)))})$"] if names else []
 
     def for_transformers(self, export: Export) -> Export:
         """The export with the settings that stock transformers needs. Raises ValueError if none would do."""
@@ -112,7 +141,7 @@ class _Layout:
         if self.stacks and not self.stacks.in_transformers and self.split.keys() != self.state.keys():
             raise ValueError(f"transformers cannot load the packed experts of a {type(model).__name__}")
         stock_rules.check_experts(self.converted, model.dtype)
-        if not stock_rules.must_dequantize(model, self.split, list(config["config_groups"].values())):
+        if not stock_rules.must_dequantize(model, self.published, self.readers, list(config["config_groups"].values())):
             return export
         config = {**config, "dequantize": True}
         # Expanding casts each weight to the model's dtype, even one that is kept in float32, such as T5's `wo`.
@@ -129,32 +158,32 @@ class _Layout:
 def write(model: Any, state: dict[str, Tensor], tokenizer: Any, by_default: bool = False) -> Export:
     """The model as compressed-tensors. A ValueError says why its reader would not get it right.
 
-    If the user named no format, the reader is stock transformers. Otherwise it may also be vLLM or SGLang.
+    If the user named no format, the reader is stock transformers. Otherwise it may also be vLLM or SGLang. In neither
+    case is anything written that one of the three would load and get wrong.
     """
     layout = _Layout(model, state)
-    layers, notes = layout.layers, []
-    # A model on the meta device has no values, and is only being checked.
-    tensors, metadata = ({}, {}) if model.device.type == "meta" else compressed_tensors.flatten(layout.published)
-    if misread := why_misread(tensors):
-        if not by_default:
-            raise ValueError(misread)
-        notes.append(f"this checkpoint is right in transformers but must not be served, as {misread}")
-    elif reason := layers.why_unloadable():
-        notes.append(f"vLLM and SGLang cannot load this checkpoint, as {reason}")
-    elif model.can_generate() and (layer := layers.packed_tower()):
-        notes.append(f"servers build some vision and audio encoders dense; for them, skip layers such as {layer}")
-    export = Export(tensors, metadata, layout.quantization_config(), _must_untie(model, state), notes=tuple(notes))
+    # A model on the meta device is only being checked, and its weights stay whole.
+    is_meta = any(tensor.is_meta for tensor in state.values())
+    tensors, metadata = (layout.published, {}) if is_meta else compressed_tensors.flatten(layout.published)
+    if reason := layout.layers.why_misread(model, layout.siblings(), tensors):
+        raise ValueError(reason)
+    no_kernel, unloadable = layout.layers.why_no_kernel(model.dtype), layout.layers.why_unloadable()
+    if no_kernel and not by_default:
+        raise ValueError(no_kernel)
+    note = f"vLLM and SGLang cannot load this checkpoint, as {unloadable}" if unloadable else no_kernel
+    config, notes = layout.quantization_config(), (note,) if note else ()
+    export = Export(tensors, metadata, config, _must_untie(model, state), notes=notes)
     try:
         return layout.for_transformers(export)
     except ValueError as objection:
         if not model.can_generate() or model.config.is_encoder_decoder:
             raise
-        if reason := misread or layers.why_unloadable() or layers.why_no_scheme():
+        if reason := unloadable or no_kernel:
             raise ValueError(f"{objection}; nor can vLLM or SGLang load it, as {reason}") from None
         if by_default:
             raise ValueError(f"{objection}; for vLLM, pass format='compressed-tensors'") from None
-        notes.append(f"only servers and hf.load can open this checkpoint, as {objection}")
-        return export._replace(settings={"transformers_weights": stock_rules.REFUSAL}, notes=tuple(notes))
+        note = f"only servers and hf.load can open this checkpoint, as {objection}"
+        return export._replace(settings={"transformers_weights": stock_rules.REFUSAL}, notes=(note,))
 
 
 def restore_config(config: dict[str, Any], quantization_config: dict[str, Any]) -> None:

@@ -244,8 +244,8 @@ def flatten(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, s
     return tensors, {_ORIGIN: json.dumps(origins, sort_keys=True)} if origins else {}
 
 
-def describe(targets: Mapping[Schemes, list[str]], ignore: list[str]) -> dict[str, Any]:
-    """The quantization_config, given the `targets` of each pair of schemes."""
+def describe(targets: Mapping[Schemes, list[str]], ignore: list[str], is_mixed: bool) -> dict[str, Any]:
+    """The quantization_config, given each pair of schemes' `targets`. If `is_mixed`, only its groups name a layout."""
     groups = {
         f"group_{index}": {
             "targets": targets[weights, activations],
@@ -258,7 +258,7 @@ def describe(targets: Mapping[Schemes, list[str]], ignore: list[str]) -> dict[st
     layouts = {str(group["format"]) for group in groups.values()}
     return {
         "quant_method": METHOD,
-        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "format": layouts.pop() if len(layouts) == 1 and not is_mixed else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
         "ignore": ignore,

@@ -1,24 +1,37 @@
-"""What vLLM and SGLang need of a compressed-tensors checkpoint, from reading vLLM 0.33 and SGLang 0.5.
+"""What vLLM and SGLang need of a compressed-tensors checkpoint, from reading vLLM 0.36 and SGLang 0.5.
 
 They build their own layers before they see a tensor, and look each one up in the config under their own name for it.
 A layer that they build one way and find stored another way is an error in vLLM, but SGLang may skip its tensors.
 """
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from mxquant.formats import format_title
 from mxquant.hf.formats.compressed_tensors import schemes_of
-from mxquant.quantize.siblings import fused_names
+from mxquant.quantize.siblings import fused_names, sibling_groups
 from mxquant.tensor import MXTensor
 from mxquant.tensor.copies import same_values
 
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.\w+")
 _STACK = re.compile(r"(.*)\.(input_linear\.weight|experts\.(gate_up_proj|up_proj|fc1\.weight|w13_weight))")
-_TOWER = re.compile(r"(^|\.)(visual|(vision|audio)_(tower|model))\.")
+# In some models, servers build these encoders dense whatever the config says.
+_TOWER = re.compile(r"(?:^|\.)(visual|(vision|audio)_(tower|model))\.")
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def groups_with_one_format(fqns: Collection[str], model: nn.Module) -> list[list[str]]:
+    """Parameters' names, in the groups that servers give one format: a fused layer, or all the experts of a block."""
+    groups = defaultdict(list)
+    for siblings in sibling_groups(fqns, model):
+        groups[siblings[0].partition(".experts.")[0]] += siblings
+    return list(groups.values())
 
 
 class ServerLayers:
@@ -58,6 +71,45 @@ class ServerLayers:
                 entries.update(names)
         return entries
 
+    def only_mxfp4_experts(self) -> bool:
+        """SGLang stops at any other MXFP4 layer. These it may take for gpt-oss's, and then it leaves them zero."""
+        layers = [layer for layer in self.schemes if not _TOWER.search(layer)]
+        return bool(layers) and all("expert" in k and "mxfp4" in self.schemes[k][0].layout for k in layers)
+
+    def why_misread(self, model: Any, siblings: Iterable[list[str]], tensors: Mapping[str, Tensor]) -> str | None:
+        """Why a server would load the checkpoint and then compute something else, if it would.
+
+        `siblings` are groups of weights that it may fuse, and `tensors` what is stored.
+        """
+        for names in siblings:
+            layers = [name.removesuffix(".weight") for name in names]
+            for first, other in itertools.pairwise(layer for layer in layers if layer in self.packed):
+                if reason := self._why_unfusable(first, other, tensors):
+                    return reason
+        towers = {layer: match[1] for layer in self.packed if (match := _TOWER.search(layer))}
+        # vLLM stops at a packed layer that it builds dense, and SGLang at any MX layer that it builds packed.
+        stops = any(self.packed[layer].format.scale_type == "e8m0" for layer in self.packed.keys() - towers.keys())
+        if towers and not stops and model.can_generate():
+            layer, tower = next(iter(towers.items()))
+            return f"SGLang may build {layer} dense and skip its packed weight; pass skip={tower!r} to leave it dense"
+        return None
+
+    def _why_unfusable(self, first: str, other: str, tensors: Mapping[str, Tensor]) -> str | None:
+        (weights, activations), (other_weights, other_activations) = self.schemes[first], self.schemes[other]
+        if weights != other_weights or self.packed[first].shape[1] != self.packed[other].shape[1]:
+            return None  # Their tensors do not fit together, so the server stops.
+        if activations != other_activations:
+            return f"{first} and {other} quantize their input differently, and servers would fuse them"
+        if activations and weights.strategy == "tensor":
+            return f"servers would round {first} and {other} again to one FP8 scale; use granularity='row'"
+        scales = [tensors.get(f"{layer}.weight_global_scale") for layer in (first, other)]
+        if scales[0] is not None and scales[1] is not None and not same_values(scales[0], scales[1]):
+            return (
+                f"{first} and {other} have different NVFP4 tensor scales, and vLLM would apply one of them to both "
+                "(they get one scale if the dense model is quantized in one call)"
+            )
+        return None
+
     def why_mixed(self) -> str | None:
         """Which layers a server builds as one, although they are stored in different ways, if any."""
         for first, *others in self._groups.values():
@@ -67,35 +119,21 @@ class ServerLayers:
         return None
 
     def why_unloadable(self) -> str | None:
-        """Why neither server can load the model in any scheme, if that is so."""
-        if mixer := next((layer for layer in self.packed if layer.endswith((".x_proj", ".dt_proj"))), None):
-            return f"they build Mamba's layers dense, and {mixer} is packed"
+        """Why both servers stop with an error as they load the model, if they do."""
+        for layer, weight in self.packed.items():
+            mixer = layer.rpartition(".")[0]
+            if f"{mixer}.x_proj" in self.weights and weight.format.scale_type == "e8m0":
+                return f"neither runs Mamba's layers, such as {layer}, in an MX format"
+            if weight.activations and weight.activations.element.bits != 8 and weight.format.element.bits == 6:
+                return f"they run MXFP6 weights, such as {layer}, only with dense or MXFP8 activations"
+            supported = weight.format.scale_type == "row" and weight.activations
+            if weight.format.row_scaled and not supported and _EXPERT.fullmatch(layer):
+                return f"they need row scales and quantized activations for FP8 experts, such as {layer}"
         return self.why_mixed()
 
-    def why_no_scheme(self) -> str | None:
-        """Which layer vLLM has no kernel for, if any. SGLang has only some of vLLM's."""
-        for layer, weight in self.packed.items():
-            format = weight.format
-            if format.element.bits == 6:
-                return f"they have no MXFP6, the format of {layer}"
-            supported = format.scale_type == "row" and weight.activations
-            if format.row_scaled and not supported and _EXPERT.fullmatch(layer):
-                return f"they need row scales and quantized activations for FP8 experts, such as {layer}"
+    def why_no_kernel(self, dtype: torch.dtype) -> str | None:
+        """Why vLLM would accept the model and then fail to run it on GPUs before Blackwell, if it would."""
+        for weight in self.packed.values():
+            if dtype == torch.float16 and weight.format.scale_type == "e8m0" and weight.format.element.bits != 6:
+                return f"vLLM cannot run {format_title(weight.format)} in float16 on most GPUs; pass dtype='bfloat16'"
         return None
-
-    def packed_tower(self) -> str | None:
-        """A packed layer of a vision or audio encoder. Servers build some of those dense, depending on the model."""
-        return next(filter(_TOWER.search, self.packed), None)
-
-
-def why_misread(tensors: Mapping[str, Tensor]) -> str | None:
-    """Which NVFP4 layers of one fused matrix differ in their stored tensor scales, if any. vLLM only logs that."""
-    scales = {name.rpartition(".")[0]: t for name, t in tensors.items() if name.endswith(".weight_global_scale")}
-    first: dict[tuple[str, ...], str] = {}
-    for layer, scale in scales.items():
-        if not same_values(scales[other := first.setdefault(fused_names(layer), layer)], scale):
-            return (
-                f"{other} and {layer} have different NVFP4 tensor scales, and vLLM would apply one of them to both "
-                "(they get one scale if the dense model is quantized in one call)"
-            )
-    return None

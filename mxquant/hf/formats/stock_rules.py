@@ -1,13 +1,19 @@
 """What stock transformers needs of a compressed-tensors checkpoint to read it correctly."""
 
+import contextlib
 import copy
-from typing import Any
+import sys
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, logging
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.initialization import meta_device_safe_creation_ops
 
 from mxquant.formats import same_encoding
+from mxquant.hf.folder.names import destinations
 from mxquant.tensor import MXTensor
 
 # transformers leaves weights that it cannot find random, and only logs that. This value of `transformers_weights` in
@@ -29,7 +35,56 @@ def check_experts(stacks: dict[str, Tensor], dtype: torch.dtype) -> None:
             raise ValueError("transformers decodes experts correctly only in a bfloat16 model, and in one format")
 
 
-def must_dequantize(model: Any, state: dict[str, Tensor], groups: list[dict[str, Any]]) -> bool:
+class Reader(NamedTuple):
+    """A class that can open the checkpoint, such as the one that `AutoModel` picks."""
+
+    model: Any  # on the meta device
+    names: dict[str, str]  # its name for each packed layer that it loads, by the name in the checkpoint
+
+    def dense_layers(self) -> set[str]:
+        linear = {name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)}
+        return linear - set(self.names.values())
+
+
+def readers(model: Any, layers: Collection[str]) -> list[Reader]:
+    """The classes of the model's architecture that load some of these packed layers, which have their stored names."""
+    found, experts = [], [layer for layer in layers if ".experts." in layer]
+    weights = [f"{layer}.weight" for layer in layers if ".experts." not in layer]
+    for empty in _empty_models(model):
+        state, prefix = empty.state_dict(keep_vars=True), f"{empty.base_model_prefix}."
+        targets = destinations(weights, empty, get_model_conversion_mapping(empty))
+        names = {
+            name.removesuffix(".weight"): own.removesuffix(".weight")
+            for name, (own, _) in targets.items()
+            if own in state
+        }
+        if names or not weights:
+            # An expert is no layer of the empty model, so only the base model's prefix is known to change its name.
+            own_prefix = prefix if empty.base_model is not empty else ""
+            found.append(Reader(empty, names | {layer: own_prefix + layer.removeprefix(prefix) for layer in experts}))
+    return found
+
+
+def _empty_models(model: Any) -> list[Any]:
+    """On the meta device, each class beside the model's own that takes its config, or the config of its decoder."""
+    configs = {type(config): config for config in (model.config.get_text_config(decoder=True), model.config)}
+    modules = [sys.modules.get(cls.__module__) for cls in type(model).__mro__ if issubclass(cls, PreTrainedModel)]
+    members = [type(model), *(member for module in modules if module for member in list(vars(module).values()))]
+    classes = dict.fromkeys(cls for cls in members if isinstance(cls, type) and issubclass(cls, PreTrainedModel))
+    models, verbosity = [], logging.get_verbosity()
+    logging.set_verbosity_error()  # Some classes give advice about the config as they are built.
+    try:
+        for cls in classes:
+            config = model.config if cls is type(model) else configs.get(cls.config_class)
+            # A class that cannot be built from this config cannot open the checkpoint either.
+            with contextlib.suppress(Exception), torch.device("meta"), meta_device_safe_creation_ops():
+                models += [] if config is None else [cls(copy.deepcopy(config))]
+    finally:
+        logging.set_verbosity(verbosity)
+    return models
+
+
+def must_dequantize(model: Any, state: dict[str, Tensor], readers: list[Reader], groups: list[dict[str, Any]]) -> bool:
     """Whether the config must ask for weights to be expanded as they load. Raises ValueError if that cannot help.
 
     By default the reader expands blocks at the first forward, always to bfloat16, and until then layers lack `weight`.
@@ -37,7 +92,7 @@ def must_dequantize(model: Any, state: dict[str, Tensor], groups: list[dict[str,
     packed = {name.removesuffix(".weight"): tensor for name, tensor in state.items() if isinstance(tensor, MXTensor)}
     dtypes = {weight.dtype for weight in packed.values() if not weight.format.row_scaled}
     narrow = {name for name, weight in packed.items() if weight.format.element.bits < 8}
-    if dtypes <= {torch.bfloat16} and (not narrow or _initializes_without(model, narrow)):
+    if dtypes <= {torch.bfloat16} and (not narrow or all(_initializes_without(each, narrow) for each in readers)):
         return False
     if len(groups) > 1 or groups[0]["input_activations"]:
         raise ValueError(
@@ -46,16 +101,16 @@ def must_dequantize(model: Any, state: dict[str, Tensor], groups: list[dict[str,
     return True
 
 
-def _initializes_without(model: Any, layers: set[str]) -> bool:
-    """Whether this architecture gets through loading once compressed-tensors has removed these layers' `weight`."""
-    with torch.device("meta"), meta_device_safe_creation_ops():
-        empty = type(model)(copy.deepcopy(model.config))
-        for name, module in empty.named_modules():
-            vars(module).pop("_is_hf_initialized", None)
-            if name in layers and isinstance(module, nn.Linear):
-                del module.weight
-        try:
-            empty.initialize_weights()
-        except AttributeError:
-            return False
+def _initializes_without(reader: Reader, layers: set[str]) -> bool:
+    """Whether the class gets through loading once compressed-tensors has removed these layers' `weight`."""
+    names = {own for layer, own in reader.names.items() if layer in layers}
+    for name, module in reader.model.named_modules():
+        vars(module).pop("_is_hf_initialized", None)
+        if name in names and isinstance(module, nn.Linear):
+            del module.weight
+    try:
+        with torch.device("meta"), meta_device_safe_creation_ops():
+            reader.model.initialize_weights()
+    except (AttributeError, RuntimeError) as error:  # The second comes from an initializer that reads values.
+        return isinstance(error, RuntimeError)
     return True

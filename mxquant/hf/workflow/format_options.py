@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from mxquant._torchao import FqnToConfig
 from mxquant.accuracy import budget
 from mxquant.config import MXConfig
@@ -13,8 +15,6 @@ from mxquant.formats import ELEMENTS, check_choice
 from mxquant.hf.formats import FORMATS
 from mxquant.quantize import Target, plan
 from mxquant.quantize.recipes import ConfigOrRecipe, Rules, recipe_of
-
-_HEADER_BYTES = 600  # at most what a parameter adds to a file beyond its values: names, shapes and format
 
 
 class FormatOptions:
@@ -44,16 +44,22 @@ class FormatOptions:
             raise ValueError("a budget chooses the formats, so config may set only activation_dtype and hadamard")
 
     def recipe(self, model: Any) -> FqnToConfig:
-        """The recipe without a budget, or with one, the recipe of the smallest formats. The model may be empty."""
+        """The recipe when there is no budget. The model may be on the meta device."""
         options_for, ties = self._options(model), model.all_tied_weights_keys
         targets = plan(model, lambda *_: True, ties=ties).targets
         firsts = {target.fqn: next(iter(options_for(target)), None) for target in targets}
         return recipe_of({fqn: config for fqn, config in firsts.items() if config})
 
-    def recipe_within_budget(self, model: Any, batches: Callable[[], Iterable[Any]]) -> FqnToConfig:
-        """An impossible budget is refused before `batches` is called."""
-        header = _HEADER_BYTES * len(list(model.parameters()))
-        return budget.choose(model, batches, self._bits, self._max_bytes, self._options(model), header)
+    def recipe_within_budget(
+        self, model: Any, load: Callable[[], tuple[Any, Iterable[Any]]], check: Callable[[FqnToConfig], int]
+    ) -> FqnToConfig:
+        """The recipe of least error that `check` accepts. See `budget.choose` for the arguments."""
+
+        def stored_bytes(weight: Tensor, fqn: str) -> int:
+            return self._row.stored_bytes(weight, fqn, model) if self._bits is None else self._row.stored_bytes(weight)
+
+        destination = budget.Destination(check, stored_bytes, lambda fqns: self._row.groups(fqns, model))
+        return budget.choose(model, load, self._bits, self._max_bytes, self._options(model), destination)
 
     def _options(self, model: Any) -> Callable[[Target], budget.Options]:
         """A function that gives the configs from which a weight's is chosen, smallest first."""

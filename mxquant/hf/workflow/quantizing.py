@@ -3,15 +3,17 @@
 import copy
 import functools
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from mxquant._pickling import picklable
+from mxquant._torchao import FqnToConfig
 from mxquant.accuracy.distill import DistillSummary, distill_
 from mxquant.accuracy.gptq import gptq_
 from mxquant.formats import format_title
@@ -142,12 +144,12 @@ def quantize(
 
 def run(source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None) -> Any:
     """`quantize`, from checked arguments."""
-    _check_format(source, options, calibration.needs_text(options))
     recipe_for = options.recipe
     if options.has_budget:
-        batches = functools.partial(source.batches, text, tokens.CHOOSING_TOKENS, length=tokens.CHOOSING_LENGTH)
-        recipe = options.recipe_within_budget(source.dense, batches)
+        recipe = _recipe_within_budget(source, options, text)
         recipe_for = lambda _: recipe  # type: ignore[assignment]  # noqa: E731
+    elif options.format not in (None, "mxquant") and not source.checkpoint.is_packed:
+        _check(source, options.format, options.recipe(_empty(source)))
     distillation = None
     if calibration.gptq and not calibration.distill:
         calibration_batches = source.batches(text, calibration.tokens)
@@ -166,12 +168,33 @@ def run(source: SourceModel, options: FormatOptions, calibration: Calibration, t
     return model
 
 
-def _check_format(source: SourceModel, options: FormatOptions, calibrates: bool) -> None:
-    """Raise if the format cannot hold the result."""
-    if options.format in (None, "mxquant") or source.checkpoint.is_packed:
-        return
-    if not formats.is_file(options.format):
-        if quantize_(empty := source.empty(), options.recipe(empty)).quantized:
-            formats.check(empty, options.format)
-    elif calibrates:
-        formats.export(source.rounded(options.recipe, options.config), options.format, source.tokenizer)
+def _recipe_within_budget(source: SourceModel, options: FormatOptions, text: Text | None) -> FqnToConfig:
+    def load() -> tuple[Any, list[Any]]:
+        return source.dense, source.batches(text, tokens.CHOOSING_TOKENS, length=tokens.CHOOSING_LENGTH)
+
+    model = source.dense if source.checkpoint.is_packed else _empty(source)  # The first raises.
+    return options.recipe_within_budget(model, load, functools.partial(_check, source, options.format))
+
+
+def _check(source: SourceModel, format: str | None, recipe: FqnToConfig) -> int:
+    """`formats.check` for the model that this recipe would give."""
+    model = _empty(source)
+    if recipe.fqn_to_config:
+        quantize_(model, recipe)
+    return formats.check(model, format, source.tokenizer if formats.is_file(format) else None)
+
+
+def _empty(source: SourceModel) -> Any:
+    """The model as it would be loaded, with the tensors that it carries along, all on the meta device."""
+    model = source.empty()
+    in_float32 = [*(model._keep_in_fp32_modules_strict or ())]
+    in_float32 += (model._keep_in_fp32_modules or ()) if model.dtype == torch.float16 else ()
+    for name, parameter in model.named_parameters():
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in in_float32):
+            parameter.data = parameter.data.float()
+    tensors = {
+        name: replace(stored, read=functools.partial(torch.empty, stored.shape, dtype=stored.dtype, device="meta"))
+        for name, stored in source.checkpoint.tensors.items()
+    }
+    remember(model, replace(source.checkpoint, tensors=tensors), source.trust_remote_code)
+    return model

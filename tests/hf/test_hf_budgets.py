@@ -1,0 +1,93 @@
+"""A budget's recipe is one that the format holds, and what is written fits the budget."""
+
+import pytest
+import torch
+from gguf_models import byte_level
+from quantize import architectures
+from safetensors.torch import load_file, save_file
+from servers import VLLM
+from tiny_models import packed, tiny
+
+from mxquant.quantize.summary import bits_per_weight
+
+CT = "compressed-tensors"
+pytestmark = pytest.mark.filterwarnings("ignore:only servers", "ignore:vLLM and SGLang cannot load")
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """Saves a model as a checkpoint. Random tokens stand in for the text that it would write."""
+    monkeypatch.setattr("mxquant.hf.workflow.tokens.sample", lambda *_: [torch.randint(96, (2, 32))])
+
+    def save(model):
+        model.save_pretrained(tmp_path / "dense")
+        byte_level().save_pretrained(tmp_path / "dense")
+        return tmp_path / "dense"
+
+    return save
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "bits"), [("qwen2_moe", 4.5), ("granitemoe", 5.5)])
+def test_the_experts_of_a_block_get_one_format(hf, source, tmp_path, kind, bits):
+    model = hf.quantize(source(tiny(kind, vocab_size=640)), bits=bits, format=CT)
+    hf.save(model, tmp_path / "out", CT)
+    assert VLLM(tmp_path / "out").load() and len(model.quantization_summary.chosen_formats) > 1
+    weights = [weight for name, weight in model.named_parameters() if name.endswith(("_proj", "_proj.weight"))]
+    assert bits - 0.4 < bits_per_weight(weights) <= bits
+
+
+@pytest.mark.slow
+def test_mxfp6_is_a_candidate_for_vllm_and_float16_leaves_nvfp4(hf, source):
+    dense = source(tiny(vocab_size=640))
+    assert "MXFP6" in hf.quantize(dense, bits=6.25, format=CT).quantization_summary.chosen_formats
+    model = hf.quantize(dense, bits=4.6, format=CT, dtype="float16")
+    assert model.quantization_summary.chosen_formats.keys() == {"NVFP4"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sizes", "bits"), [({"hidden_size": 96}, 5), ({"intermediate_size": 72}, 9)])
+def test_gguf_gets_only_rows_that_it_holds(hf, source, tmp_path, sizes, bits):
+    model = hf.quantize(source(tiny(vocab_size=640, **sizes)), bits=bits, format="gguf")
+    hf.save(model, tmp_path / "out.gguf")
+    assert all(weight.shape[1] % (32 if weight.tensor_scale is None else 64) == 0 for weight in packed(model).values())
+    assert len(packed(model)) >= 13
+
+
+@pytest.mark.slow
+def test_the_reason_is_given_when_dense_weights_break_the_budget(hf, source):
+    with pytest.raises(ValueError, match=r"cannot fit in 5 bits.*stay dense, because gguf cannot express.*down_proj"):
+        hf.quantize(source(tiny(vocab_size=640, intermediate_size=72)), bits=5, format="gguf")
+
+
+@pytest.mark.slow
+def test_a_rule_that_spans_layers_is_kept(hf, source, oracle, tmp_path):
+    """Servers cannot load Mamba in MX formats, and transformers takes only one scheme in float32."""
+    dense = source(architectures.build(oracle("transformers").MambaForCausalLM, "mamba"))
+    model = hf.quantize(dense, bits=12, format=CT)
+    assert len(model.quantization_summary.chosen_formats) == 1
+    assert hf.save(model, tmp_path / "out", CT).format == CT
+
+
+@pytest.mark.parametrize(("format", "max_bytes"), [(None, 230_000), (CT, 290_000)])
+def test_tensors_that_are_carried_along_count(hf, source, tmp_path, format, max_bytes):
+    file = source(tiny(vocab_size=640)) / "model.safetensors"
+    save_file(load_file(file) | {"mtp.fc.weight": torch.ones(256, 256).bfloat16()}, file, {"format": "pt"})
+    hf.save(hf.quantize(file.parent, max_bytes=max_bytes, format=format), tmp_path / "out", format)
+    assert "mtp.fc.weight" in load_file(written := tmp_path / "out" / "model.safetensors")
+    assert 0.93 * max_bytes < written.stat().st_size <= max_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "max_bytes"), [("llama", 100_000), ("granitemoe", 180_000)])
+def test_a_gguf_file_fits_with_its_tokenizer(hf, source, tmp_path, kind, max_bytes):
+    model = hf.quantize(source(tiny(kind, vocab_size=640)), max_bytes=max_bytes, format="gguf")
+    assert 0.95 * max_bytes < hf.save(model, tmp_path / "out.gguf").nbytes <= max_bytes
+
+
+@pytest.mark.parametrize("arguments", [{}, {"gptq": True}, {"bits": 5}])
+def test_a_family_that_gguf_lacks_is_refused_before_a_weight_is_read(hf, source, monkeypatch, arguments):
+    dense = source(tiny("falcon", vocab_size=640))
+    monkeypatch.setattr("mxquant.checkpoint.stored.Stored.__getitem__", lambda *_: pytest.fail("a weight was read"))
+    with pytest.raises(ValueError, match=r"gguf cannot express this model.*FalconForCausalLM"):
+        hf.quantize(dense, format="gguf", **arguments)
