@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from mxquant.checkpoint.records import errors_in, field, parse_json
-from mxquant.checkpoint.stored import DTYPES, Stored, take
+from mxquant.checkpoint.stored import DTYPES, MANIFEST_KEY, Stored, take
 from mxquant.formats import DENSE_DTYPES, Packed, check_choice, parse_format
 from mxquant.tensor import MXTensor, tie_key, wrap
 
-KEY = "mxquant"  # The only key in the metadata, since safetensors writes several in a random order.
+KEY = MANIFEST_KEY
 VERSION = 1
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DENSE_DTYPES}

@@ -1,6 +1,7 @@
 """Opening safetensors files without reading their tensors yet, and writing them. Every error names the file."""
 
 import functools
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mxquant.formats import Format
+
+MANIFEST_KEY = "mxquant"  # in the metadata
+MANIFEST_TENSOR = "mxquant.manifest"  # the same text as a tensor, where every shard would repeat the metadata
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -100,6 +104,8 @@ def open_safetensors(
                 raise ValueError(f"{file}: {name} has dtype {header.get_dtype()}, which is not supported")
             reader = functools.partial(read, file, handle, name)
             tensors[name] = Stored(file, tuple(header.get_shape()), DTYPES[header.get_dtype()], reader)
+    if (stored := tensors.pop(MANIFEST_TENSOR, None)) is not None:
+        metadata[MANIFEST_KEY] = stored.read().flatten().view(torch.uint8).numpy().tobytes().decode(errors="replace")
     return tensors, metadata
 
 
@@ -111,6 +117,12 @@ def take(tensors: dict[str, Stored], name: str, dtypes: Sequence[torch.dtype], *
     if part.dtype not in dtypes or part.shape not in map(tuple, shapes):
         raise ValueError(f"{name} is {part.dtype} {list(part.shape)}, but should be {dtypes[0]} {list(shapes[0])}")
     return part
+
+
+def shard_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+    """What each shard gets in place of a checkpoint's metadata, so that shards of two checkpoints are told apart."""
+    digest = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode()).hexdigest()
+    return {"mxquant.digest": digest[:16]}
 
 
 def write_safetensors(tensors: dict[str, Tensor], file: Path, metadata: dict[str, str], destination: object) -> None:

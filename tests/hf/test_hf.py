@@ -265,7 +265,7 @@ def test_a_models_own_code_runs_only_when_asked(hf, original, folder, tmp_path, 
 def test_saving_in_shards_over_an_earlier_model(hf, original, folder, monkeypatch):
     (folder / "notes.txt").write_text("mine")
     monkeypatch.setattr("mxquant.hf.models.saving._SHARD_BYTES", 30_000)
-    hf.save(hf.load(folder, MXConfig()), folder, "mxquant")
+    hf.save(hf.load(original[0], MXConfig()), folder, "mxquant")
     shards = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
     assert len(shards) == 2 and set(contents(folder)) == {
         *shards,

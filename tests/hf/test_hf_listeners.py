@@ -27,6 +27,7 @@ def test_the_cause_is_reported_and_the_model_is_usable(hf, monkeypatch, tmp_path
     for name in [name for name in sys.modules if name.startswith("mxquant.hf")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.delattr(mxquant, "hf")
+    monkeypatch.setattr("torch.serialization.add_safe_globals", list)  # The classes of a second import must not stay.
     damage(monkeypatch)
     try:
         with pytest.warns(UserWarning, match=f"support for transformers: .*{message}.*mxquant.save can") as caught:

@@ -108,7 +108,8 @@ def test_the_command_copies_the_files_beside_the_model(source, tmp_path, capsys)
     out = tmp_path / "out"
     assert run(source, out) == 0
     assert beside(out) == PIPELINE | dict.fromkeys(KEPT, "new")
-    assert "Not copied: checkpoint-5, corpus.jsonl, onnx, original\n" in capsys.readouterr().out
+    left = ".env, checkpoint-5, corpus.jsonl, onnx, optimizer.pt, original, pytorch_model.bin, recipe.yaml, tf_model.h5"
+    assert f"Not copied: {left}\n" in capsys.readouterr().out
 
     mine = {"README.md": "mine", "1_Pooling/notes": "mine"}
     fill(out, {**mine, "1_Pooling/config.json": "old", "additional_chat_templates/old.jinja": "old"})
@@ -121,7 +122,7 @@ def test_the_command_copies_the_files_beside_the_model(source, tmp_path, capsys)
 
 
 def test_saving_brings_the_pooling_unless_the_folder_has_one(hf, source, tmp_path):
-    fill(source, PIPELINE | {"tokenizer.json": "left to the user"})
+    fill(source, PIPELINE)
     hf.save(model := hf.load(source, MXConfig()), tmp_path / "out")
     assert beside(tmp_path / "out") == PIPELINE
     fill(tmp_path / "out", {"1_Pooling/config.json": "max"})

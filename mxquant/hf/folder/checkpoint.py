@@ -1,9 +1,11 @@
 """An opened checkpoint, in the same form whichever format it was read from."""
 
 import functools
+import glob
 import math
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +36,19 @@ class Checkpoint:
     arrange: Arrange
     load_tokenizer: Callable[[bool], Any]  # takes `trust_remote_code`
     needs_all_tensors: bool = False  # whether a tensor that the model does not use is an error
+    calibration: dict[str, Stored] = field(default_factory=dict)  # scales of activations and KV caches, not applied
 
     @functools.cached_property
     def limits(self) -> Limits:
         return Limits(self.tensors)
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that hold the weights, and then their index and config.json."""
+        files = sorted({stored.file for stored in self.tensors.values()})
+        if part := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", self.file.name):
+            files += self.file.parent.glob(f"{glob.escape(part[1])}-?????{part[2]}")
+        return [*files, self.file, self.config_file]
 
     @property
     def is_packed(self) -> bool:

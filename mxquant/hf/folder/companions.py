@@ -1,79 +1,172 @@
-"""The files beside a model that a quantized copy needs too: its tokenizer, pooling, code, licence and so on."""
+"""The files beside a checkpoint's weights. Each is copied to the saved model, written anew, or named as left behind."""
 
 import fnmatch
+import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from mxquant.checkpoint.records import errors_in, field, parse_json
-from mxquant.hf.folder.location import Location
+from mxquant.checkpoint.records import errors_in, parse_json
+from mxquant.checkpoint.records import field as json_field
+from mxquant.hf.folder.location import Location, walk
 
-_TOKENIZER = (
+TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("spm.model", "normalizer.json", "chat_template.jinja", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("spm.model", "normalizer.json", "chat_template.json", *TEMPLATES),
 )
+PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _MODULES = "modules.json"  # sentence-transformers' list of the steps after the model, each in a folder of its own
 _PIPELINE = (_MODULES, "sentence_*_config.json", "config_sentence_transformers.json")
 # Readers pick these up by name, so an earlier model's must not stay beside a new one.
-STALE = (*_TOKENIZER, *_PIPELINE, "additional_chat_templates/*.jinja")
+STALE = (*TOKENIZER, *PROCESSOR, *_PIPELINE)
 
-# What is written anew, or would pass off the result as the dense model, another format or a run to resume.
-_SUPERSEDED = (
-    *(".*", "__pycache__", "config.json", "generation_config.json", "*.index*.json", "params.json", "recipe.yaml"),
-    *("*quant*config.json", "adapter_*", "trainer_state.json", "training_args.bin", "runs"),
-    *("optimizer.*", "scheduler.*", "scaler.pt", "rng_state*"),
+_BOOKKEEPING = (".git", ".gitattributes", ".cache", ".mxquant-*", "__pycache__")  # of tools, and no part of a model
+# Hidden files, which may hold secrets, and what would pass off the result as another format or as a run to resume.
+_NEVER_COPIED = (
+    *(".*", "params.json", "recipe.yaml", "*quant*config.json", "adapter_config.json", "adapter_model.*"),
+    *("trainer_state.json", "training_args.bin", "runs", "checkpoint-*", "optimizer.*", "scheduler.*", "scaler.pt"),
+    "rng_state*",
 )
-_WEIGHTS = (
-    *("*.safetensors", "*model*.bin", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "*.gguf", "*.ckpt*"),
-    *("consolidated*", "*.mlmodel", "*.nemo"),
+_MODEL_COPIES = (  # the model's weights in another format, variant or split
+    *("model.safetensors", "model.*.safetensors", "model-*-of-*", "model.bin", "*.index*.json", "consolidated*"),
+    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "openvino_model*"),
+    *("*.tflite", "*.onnx*", "*.gguf", "*.ckpt*", "*.mlmodel", "*.nemo"),
 )
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.npz", "*.npy")
 _DOCUMENTS = ("*.md", "*.txt", "licen[cs]e*", "notice*", "*.png", "*.jpg", "*.pdf")
 _MOST_BYTES = 10**8  # of a file or a folder that no reader is known to need
+# A copied file is dated this long before the config.json that it came with. Any later write gives it another date,
+# so the next save can tell the earlier model's files from the user's.
+_COPY_AGE_NS = 2_000_000_100
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name.lower(), pattern) for pattern in patterns)
 
 
-def copy_all(source: Location, staged: Path, destination: Path) -> list[str]:
-    """Copy what belongs beside the model. Returns the other folders and files, which the user may want to know of."""
-    sizes, entries = source.sizes(), defaultdict(list)
-    for name in sizes:
+def _is_document(name: str) -> bool:
+    return _matches(name, _DOCUMENTS) and not _matches(name, TOKENIZER)
+
+
+@dataclass
+class Companions:
+    """A checkpoint's files besides the model's own, by their relative names."""
+
+    location: Location
+    copied: set[str] = field(default_factory=set)
+    left: set[str] = field(default_factory=set)  # A folder that is left whole has one entry.
+    pipeline: set[str] = field(default_factory=set)  # those of `copied` that sentence-transformers reads
+
+    def leave(self, names: Iterable[str]) -> None:
+        names = self.copied.intersection(names)
+        self.copied -= names
+        self.left |= names
+
+    def leave_unavailable_groups(self) -> None:
+        """Leave the whole tokenizer, or the whole pipeline, if one of its files cannot be read."""
+        for group in self.matching(TOKENIZER), self.pipeline & self.copied:
+            if any(self.location.sizes[name] is None for name in group):
+                self.leave(group)
+
+    def matching(self, patterns: Collection[str]) -> set[str]:
+        return {name for name in self.copied if _matches(name, patterns)}
+
+    def fetch(self) -> dict[str, Path]:
+        """The files to copy, downloaded if need be."""
+        return {name: file for name in sorted(self.copied) if (file := self.location.find(name))}
+
+
+def survey(location: Location, own: Collection[str], is_whole: bool = True) -> Companions:
+    """Sort the files other than `own`. Unless the model `is_whole`, extra weights and pooling do not belong to it."""
+    sizes, entries = location.sizes, defaultdict(list)
+    for name in sizes.keys() - {*own, "config.json"}:
         entries[name.partition("/")[0]].append(name)
-    names, left = {*_TOKENIZER, *_pipeline_files(source)}, []
-    for entry, files in sorted(entries.items()):
-        is_folder = files != [entry]
-        if names.issuperset(files) or _matches(entry, _SUPERSEDED) or (not is_folder and _matches(entry, _WEIGHTS)):
+    model_bytes = sum(size or 0 for name, size in sizes.items() if "/" not in name and _matches(name, _MODEL_COPIES))
+    result = Companions(location, pipeline=_pipeline_files(location, sizes))
+    for entry, files in entries.items():
+        leaves, size = [PurePosixPath(name).name for name in files], sum(sizes[name] or 0 for name in files)
+        has_weights = any(_matches(leaf, _WEIGHTS) for leaf in leaves)
+        if _matches(entry, _BOOKKEEPING):
             continue
-        has_weights = any(_matches(PurePosixPath(name).name, _WEIGHTS) for name in files)
-        if "tokenizer" not in entry and (has_weights or sum(sizes[name] for name in files) > _MOST_BYTES):
-            left.append(entry)
-        else:  # The user's own model card is never replaced.
-            names.update(name for name in files if not (_matches(name, _DOCUMENTS) and (destination / name).exists()))
-    _copy(source, names, staged)
-    return left
+        if result.pipeline.issuperset(files):
+            is_copied = is_whole
+        elif _matches(entry, _NEVER_COPIED):
+            is_copied = False
+        elif "tokenizer" in entry:
+            is_copied = True
+        elif any(_matches(leaf, _MODEL_COPIES) for leaf in leaves) or (has_weights and not is_whole):
+            is_copied = False
+        else:  # Weights of about the model's size are probably a copy of it.
+            is_copied = size <= max(_MOST_BYTES, model_bytes // 2 if has_weights else 0)
+        (result.copied if is_copied else result.left).update(files if is_copied else [entry])
+    # Offline, or behind a broken link. The tokenizer and the pooling stay in `copied`, so that fetching them raises.
+    needed = result.pipeline | result.matching(("tokenizer.json", "tokenizer_config.json", *TEMPLATES))
+    result.leave(name for name in result.copied - needed if sizes[name] is None)
+    result.leave([name for name in result.copied if _matches(PurePosixPath(name).name, [".*"])])
+    return result
 
 
-def copy_pipeline(source: Location, staged: Path, destination: Path) -> None:
-    """Copy sentence-transformers' pooling and limits, unless the destination has its own."""
-    if not (destination / _MODULES).exists():
-        _copy(source, _pipeline_files(source), staged)
-
-
-def _pipeline_files(source: Location) -> list[str]:
-    if (file := source.find(_MODULES)) is None:
-        return []
+def _pipeline_files(location: Location, sizes: dict[str, int | None]) -> set[str]:
+    if sizes.get(_MODULES) is None or (file := location.find(_MODULES)) is None:
+        return {_MODULES} & sizes.keys()
     with errors_in(file):
-        steps = {field(step, "path", str) for step in parse_json(file.read_bytes(), list)}
+        steps = {json_field(step, "path", str) for step in parse_json(file.read_bytes(), list)}
     folders = tuple(f"{PurePosixPath(step)}/" for step in steps)
-    return [name for name in source.sizes() if _matches(name, _PIPELINE) or name.startswith(folders)]
+    return {name for name in sizes if _matches(name, _PIPELINE) or name.startswith(folders)}
 
 
-def _copy(source: Location, names: Iterable[str], staged: Path) -> None:
-    for name in sorted(names):
-        if file := source.find(name):
-            (staged / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, staged / name)
+def expect_tokenizer(location: Location) -> None:
+    """Raise if the Hub is out of reach, and its cache cannot say whether a text model has these files."""
+    for name in () if location.is_local else ("tokenizer_config.json", "chat_template.jinja"):
+        location.find(name, is_expected="preprocessor_config.json" not in location.sizes)
+
+
+def fetch_tokenizer(location: Location) -> None:
+    """Download whatever a tokenizer may read. transformers would take a failed download for an absent file."""
+    expect_tokenizer(location)
+    files = survey(location, (), is_whole=False)
+    files.leave([name for name in files.copied if _is_document(name)])
+    files.fetch()
+
+
+def keep_users_files(files: Companions, destination: Path, overwrite: bool | None, has_tokenizer: bool) -> set[str]:
+    """Leave the files that would replace one of the user's, and return those that an earlier save copied there."""
+    present = set(walk(destination, follows_links=False))
+    earlier = _copied_earlier(destination, present)
+    users = present - earlier
+    if overwrite is not None:  # The user's own model card is never replaced.
+        files.leave(filter(_is_document, users))
+        return earlier
+    files.leave(name for name in files.copied if users & {name, *map(str, PurePosixPath(name).parents)})
+    # The files of one tokenizer or pipeline must not be mixed with another's.
+    if not has_tokenizer and any(_matches(name, TOKENIZER) for name in users):
+        files.leave(files.matching(TOKENIZER))
+        earlier = {name for name in earlier if not _matches(name, TOKENIZER)}
+    if _MODULES in users or files.left & files.pipeline:
+        files.leave(files.pipeline)
+        earlier = {name for name in earlier - files.pipeline if not _matches(name, _PIPELINE)}
+    return earlier
+
+
+def _copied_earlier(folder: Path, names: Iterable[str]) -> set[str]:
+    if not (folder / "config.json").is_file():
+        return set()
+    date = (folder / "config.json").stat().st_mtime_ns - _COPY_AGE_NS
+    return {name for name in names if (folder / name).lstat().st_mtime_ns == date}
+
+
+def mark_as_copied(folder: Path, names: Iterable[str]) -> None:
+    """Call this once the folder's config.json is written."""
+    date = (folder / "config.json").stat().st_mtime_ns - _COPY_AGE_NS
+    for name in names:
+        os.utime(folder / name, ns=(date, date))
+
+
+def copy(files: dict[str, Path], folder: Path) -> None:
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)

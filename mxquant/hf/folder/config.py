@@ -12,6 +12,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
+from mxquant._messages import listing
 from mxquant.checkpoint.records import any_error_in, field
 from mxquant.hf.folder.checkpoint import Checkpoint
 from mxquant.hf.folder.location import Location
@@ -103,11 +104,17 @@ def build(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[st
         checkpoint.limits.check_config(config)
         for part in config, config.get_text_config(decoder=True):
             vars(part).pop("quantization_config", None)
+        # from_pretrained reads these too, for the few models that have them.
+        names = *getattr(config, "extra_files", ()), *getattr(config, "extra_config_files", ())
+        if extra := list(filter(folder.find, names)):
+            raise ValueError(f"the model also needs {listing(extra)}; load it with from_pretrained, which reads that")
         model_class = _model_class(config, folder, trusted, code_revision)
     options.pop("name_or_path", None)
     if model_class.can_generate() and "generation_config" not in options:
         with any_error_in(checkpoint.generation_file):
-            settings = checkpoint.generation or {**record, "_from_model_config": True}
+            settings = (
+                {**record, "_from_model_config": True} if checkpoint.generation is None else checkpoint.generation
+            )
             options["generation_config"] = transformers.GenerationConfig.from_dict(settings)
     # transformers would otherwise fetch kernels from the Hub, which are remote code and cannot read packed weights.
     return model_class, {"use_kernels": False, **options, **dtypes, "config": config}

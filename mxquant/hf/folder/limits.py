@@ -24,6 +24,7 @@ _LOOP_COUNT = re.compile(
 # These may shape no tensor, and so would fail only in `forward`. Counts of positions or tokens may rightly be millions.
 _COUNT = re.compile(r"\w*(heads?|experts|groups?|per_tok(en)?|top_?k|cycles|passes)")
 _NEVER_NEGATIVE = ("layer", "layers", "head", "heads", "per_tok")
+_NEW_VALUES = 2**32  # of weights that the checkpoint lacks
 _BUFFER_BYTES = 2**31  # Any model may have this much, since real causal masks reach hundreds of megabytes.
 
 
@@ -47,7 +48,8 @@ class Limits:
         shapes = [stored.shape for stored in tensors.values() if 0 not in stored.shape]
         self.tensors = len(tensors)
         self.count = max([2**16, self.tensors, *(size for shape in shapes for size in shape)])
-        self.buffer_bytes = max(_BUFFER_BYTES, 4 * sum(map(math.prod, shapes)))
+        self.values = sum(map(math.prod, shapes))
+        self.buffer_bytes = max(_BUFFER_BYTES, 4 * self.values)
 
     def check_json(self, record: dict[str, Any]) -> None:
         """Check the counts that config classes loop over, before one is made."""
@@ -81,6 +83,14 @@ class Limits:
         if (total := sum(sizes.values())) > self.buffer_bytes:
             largest = max(sizes, key=sizes.__getitem__)
             raise ValueError(f"it asks for {format_bytes(total)} of buffers, such as {largest}")
+
+
+def check_parameters(model: nn.Module, stored_values: int) -> None:
+    """Check a model on the meta device whose shapes may differ from the stored ones, as with a new head."""
+    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
+    if (total := sum(sizes.values())) > 4 * stored_values + _NEW_VALUES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise ValueError(f"it asks for {total:,} parameters, far more than the checkpoint has, as in {largest}")
 
 
 class ConstructionBudget(TorchFunctionMode):

@@ -1,25 +1,25 @@
 """Finding a model's files, in a folder or on the Hub, and opening its weights without reading them."""
 
-import contextlib
 import functools
 import os
 import pickle
+import time
 import zipfile
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import RepoFile, list_repo_tree
-from huggingface_hub.utils import httpx
-from transformers.utils import hub
 
 from mxquant._messages import listing
 from mxquant.checkpoint.records import errors_in, field, parse_json
 from mxquant.checkpoint.stored import Stored, open_safetensors
+from mxquant.hf.folder.hub import Repository
 from mxquant.hf.folder.publish import recover
 from mxquant.hf.folder.recognition import pop_declaration
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Declaration(NamedTuple):
@@ -34,32 +34,68 @@ class Declaration(NamedTuple):
 class Location:
     """Where a checkpoint is: a local file or folder, or a repository on the Hub. `options` are among HUB_OPTIONS.
 
-    Nothing is looked up until a file is asked for. A repository then stays at one revision.
+    A path is resolved at once, so a later change of the working directory or of a link has no effect. The Hub is not
+    asked until a file is needed, and the repository then stays at one commit.
     """
 
     def __init__(self, name_or_path: str | os.PathLike[str], **options: Any) -> None:
-        self.name, self._options = os.path.expanduser(name_or_path), options
-        is_path = not isinstance(name_or_path, str) or self.name.startswith((".", "/")) or self.name.count("/") > 1
-        self.is_local = is_path or os.path.exists(self.name)
+        self.given_name = name = os.path.expanduser(name_or_path)
+        is_path = not isinstance(name_or_path, str) or name.startswith((".", "/")) or name.count("/") > 1
+        self.is_file = os.path.isfile(name) or (name.lower().endswith(".gguf") and not os.path.isdir(name))
+        self.is_local = is_path or self.is_file or os.path.exists(name)
+        if self.is_file:  # It keeps its own name, by which the other parts of a split file are found.
+            name = str(Path(name).parent.resolve() / Path(name).name)
+        elif self.is_local:
+            name = os.path.realpath(name)
+        if options.get("cache_dir"):
+            options["cache_dir"] = Path(options["cache_dir"]).expanduser().resolve()
+        self.name, self._options = name, options
+        self.time_ns = time.time_ns()
+        self._path = Path(name, options.get("subfolder") or "").resolve()
         self._versions: dict[Path, object] = {}
 
     @functools.cached_property
+    def _repository(self) -> Repository:
+        return Repository(self.name, self._options)
+
+    @property
+    def folder(self) -> Path:
+        """The folder that holds config.json. For a repository, that is in the cache."""
+        return self._path if self.is_local else self.declaration.config_file.parent
+
+    @property
+    def exists(self) -> bool:
+        """Whether the folder is still there, on disk or in the cache."""
+        folder = self._path if self.is_local else self._repository.folder
+        return folder is not None and folder.is_dir()
+
+    @property
     def options(self) -> dict[str, Any]:
         """The arguments with which transformers finds the same files."""
-        options = self._options
-        if os.path.isfile(self.name):
-            raise NotADirectoryError(f"{self.name} is a file; give the folder that holds config.json and the weights")
-        if self.is_local and not os.path.isdir(self.name):
-            raise FileNotFoundError(f"there is no folder {self.name}")
         if self.is_local:
-            recover(Path(self.name, options.get("subfolder") or ""))
-        access = {key: options[key] for key in ("token", "local_files_only", "cache_dir") if key in options}
-        return options | {"revision": hub.resolve_revision(self.name, options.get("revision"), **access)}
+            return self._options
+        return self._options | {"revision": self._repository.revision, "local_files_only": self._repository.is_offline}
+
+    @property
+    def is_offline_by_choice(self) -> bool:
+        return not self.is_local and self._repository.is_offline and not self._repository.outage
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether `sizes` names every file. Offline, it may name only those in the cache."""
+        return self.is_local or self._repository.is_listed
 
     @functools.cached_property
     def declaration(self) -> Declaration:
         """What the folder's config.json says."""
+        if self.is_file:
+            raise NotADirectoryError(f"{self.name} is a file; give the folder that holds config.json and the weights")
+        if self.is_local and not os.path.isdir(self.name):
+            raise FileNotFoundError(f"there is no folder {self.name}")
+        if self.is_local:
+            recover(self._path)
         if (file := self.find("config.json")) is None:
+            self.refuse_adapter()
             local = "has no config.json, so it is not a finished transformers model"
             remote = "is not a folder, and the Hub or its cache has no config.json for it"
             raise FileNotFoundError(f"{self.name} {local if self.is_local else remote}")
@@ -67,6 +103,15 @@ class Location:
         with errors_in(file):
             config = parse_json(file.read_bytes())
         return Declaration(config, file, *pop_declaration(config, file, self.find))
+
+    def refuse_adapter(self) -> None:
+        """Raise if `from_pretrained` would apply a PEFT adapter, without which the model would be another one."""
+        if not self.is_file and self.find(ADAPTER_CONFIG):
+            raise ValueError(
+                f"{self.name} holds a PEFT adapter ({ADAPTER_CONFIG}), which mxquant does not apply while loading. "
+                "Merge it first, with PEFT's merge_and_unload() and save_pretrained() into another folder; or keep it "
+                "in a folder of its own, for PeftModel.from_pretrained(hf.load(base), adapter)"
+            )
 
     def watch(self, file: Path) -> None:
         """Note the version of the file that a saver replaces first, for `check_unchanged`."""
@@ -77,28 +122,22 @@ class Location:
         if self.is_local and any(_version(file) != version for file, version in self._versions.items()):
             raise OSError(f"a model was saved into {self.name} while it was being opened; load it again")
 
-    def find(self, name: str) -> Path | None:
+    def find(self, name: str, is_expected: bool = False) -> Path | None:
         """The path of one of the model's files, downloaded if need be, or None if it has no such file."""
-        if self.is_local:
-            file = Path(self.name, self.options.get("subfolder") or "", name)
-            return file if file.is_file() else None
-        # Offline, an optional file that is not cached counts as absent. Only config.json raises a connection error.
-        options = {**self.options, "_raise_exceptions_for_connection_errors": name == "config.json"}
-        found = hub.cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **options)
-        return found and Path(found)
+        if not self.is_local:
+            return self._repository.find(_inside(name), is_expected)
+        file = self._path / name
+        if file.is_symlink() and not file.exists():
+            raise FileNotFoundError(f"{file} is a link to {file.readlink()}, which does not exist")
+        return file if file.is_file() else None
 
-    def sizes(self) -> dict[str, int]:
-        """The size of each file, by the name that `find` takes. If the Hub is out of reach, those in its cache."""
-        if not self.is_local and not self.options.get("local_files_only"):
-            subfolder = self.options.get("subfolder")
-            access: dict[str, Any] = {key: self.options.get(key) for key in ("revision", "token")}
-            with contextlib.suppress(OSError, httpx.HTTPError):
-                files = list_repo_tree(self.name, subfolder or None, recursive=True, **access)
-                sizes = {PurePosixPath(file.path): file.size for file in files if isinstance(file, RepoFile)}
-                return {_inside(str(path.relative_to(subfolder or ""))): size for path, size in sizes.items()}
-        config = self.find("config.json")
-        paths = {path: path.relative_to(config.parent) for path in config.parent.rglob("*")} if config else {}
-        return {name.as_posix(): path.stat().st_size for path, name in paths.items() if path.is_file()}
+    @property
+    def sizes(self) -> dict[str, int | None]:
+        """The size of each file, by the name that `find` takes. It is None for one that cannot be read."""
+        if not self.is_local:
+            return self._repository.sizes
+        files = {name: self._path / name for name in walk(self._path, follows_links=True)}
+        return {name: file.stat().st_size if file.is_file() else None for name, file in files.items()}
 
     def weights(self, explicit: str | None, variant: str | None) -> tuple[Path, dict[str, Stored], dict[str, str]]:
         """The weights file or the index, and the tensors and metadata that it leads to."""
@@ -125,6 +164,16 @@ class Location:
             raise FileNotFoundError(f"{file} lists shards that are missing: {listing(missing)}")
         index = {name: found[shard] for name, shard in weight_map.items()}
         return file, *_open([path for path in found.values() if path], index)
+
+
+def walk(folder: Path, follows_links: bool) -> Iterator[str]:
+    """The relative name of each file. A hidden folder is one entry. Links to folders are followed only at the top."""
+    for top in folder.iterdir() if folder.is_dir() else ():
+        is_entered = not top.name.startswith(".") and (follows_links or not top.is_symlink())
+        if is_entered and top.is_dir() and os.access(top, os.R_OK | os.X_OK):
+            yield from (f"{top.name}/{name}" for name in walk(top, follows_links=False))
+        else:
+            yield top.name
 
 
 def _version(file: Path) -> tuple[int, int] | None:

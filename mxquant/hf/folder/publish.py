@@ -82,9 +82,14 @@ def _locked(folder: Path) -> Iterator[None]:
                 (folder / _LOCK).unlink()
 
 
+def model_files(folder: Path) -> set[str]:
+    """The files of the model in a folder, which a save replaces."""
+    return {file.name for file in folder.iterdir() if _MODEL_FILES.fullmatch(file.name) or file.name == _CONFIG}
+
+
 def _exchange(folder: Path, staged: Path, stale: Collection[str]) -> None:
     new = _files(staged)
-    old = {file.name for file in folder.iterdir() if _MODEL_FILES.fullmatch(file.name)}
+    old = model_files(folder)
     old |= {file.relative_to(folder).as_posix() for pattern in stale for file in folder.glob(pattern)}
     old |= {name for name in new if os.path.lexists(folder / name)}
     for name in old | new:

@@ -35,9 +35,14 @@ def warn_of_kv_cache() -> None:
     warnings.warn("this checkpoint asks for a quantized KV cache; it stays unquantized here", stacklevel=3)
 
 
-def drop_static_scales(tensors: dict[str, Stored]) -> None:
+def static_scales(tensors: dict[str, Stored]) -> dict[str, Stored]:
     suffixes = tuple(f".{leaf}" for leaf in _STATIC_SCALES)
-    for name in [name for name in tensors if name.endswith(suffixes)]:
+    return {name: stored for name, stored in tensors.items() if name.endswith(suffixes)}
+
+
+def drop_static_scales(tensors: dict[str, Stored]) -> None:
+    """mxquant does not apply them. The checkpoint keeps them as its `calibration`, which is saved with the model."""
+    for name in static_scales(tensors):
         del tensors[name]
 
 

@@ -1,10 +1,13 @@
 """`hf.load`. We open and check the files; transformers builds the model and takes one tensor at a time from us."""
 
+import dataclasses
+import functools
 import os
 import warnings
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from mxquant._messages import listing
 from mxquant.checkpoint.records import any_error_in, errors_in
@@ -12,7 +15,7 @@ from mxquant.formats import same_encoding
 from mxquant.hf.folder import config as model_config
 from mxquant.hf.folder import source
 from mxquant.hf.folder.checkpoint import Checkpoint
-from mxquant.hf.folder.limits import ConstructionBudget
+from mxquant.hf.folder.limits import ConstructionBudget, check_parameters
 from mxquant.hf.folder.location import HUB_OPTIONS, Location
 from mxquant.hf.folder.recognition import refuse_undecoded
 from mxquant.hf.formats import open_checkpoint
@@ -26,12 +29,30 @@ from mxquant.tensor import packed_only
 
 
 def load_empty(checkpoint: Checkpoint, dtype: Any, trust_remote_code: bool) -> Any:
-    """The dense model on the meta device. No weight is read."""
+    """The dense model on the meta device, checked against the checkpoint. No weight is read."""
+    checkpoint.location.refuse_adapter()
     model_class, options = model_config.build(checkpoint, {"trust_remote_code": trust_remote_code})
     config = options["config"]
     dtype = (config.dtype or checkpoint.dtype) if dtype == "auto" else dtype
     with any_error_in(checkpoint.config_file), ConstructionBudget(checkpoint.limits.tensors), torch.device("meta"):
-        return model_class._from_config(config, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        model = model_class._from_config(config, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        checkpoint.limits.check_buffers(model)
+    copy = dataclasses.replace(checkpoint, tensors=dict(checkpoint.tensors))
+    _arrange_and_check(copy, model, get_model_conversion_mapping(model), strict=True)
+    return model
+
+
+def _arrange_and_check(checkpoint: Checkpoint, model: Any, conversions: list[Any], strict: bool) -> list[Any]:
+    """Fit the checkpoint's tensors to the empty model, and return the conversions that are still needed."""
+    with errors_in(checkpoint.file):
+        conversions = checkpoint.arrange(checkpoint.tensors, model, conversions)
+    refuse_undecoded(checkpoint.tensors, model, conversions)
+    if strict:
+        checkpoint.check_fits(model, conversions)
+    else:
+        with errors_in(checkpoint.config_file):
+            check_parameters(model, checkpoint.limits.values)
+    return conversions
 
 
 def _from_pretrained(model_class: Any, checkpoint: Checkpoint, make_packer: Any, strict: bool, options: Any) -> Any:
@@ -41,12 +62,7 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, make_packer: Any,
     def inspect(model: Any, conversions: list[Any]) -> list[Any]:
         checkpoint.limits.check_buffers(model)
         budget.built = True
-        with errors_in(checkpoint.file):
-            conversions = checkpoint.arrange(checkpoint.tensors, model, conversions)
-        refuse_undecoded(checkpoint.tensors, model, conversions)
-        if strict:
-            checkpoint.check_fits(model, conversions)
-        return conversions
+        return _arrange_and_check(checkpoint, model, conversions, strict)
 
     try:
         # transformers reads and converts on this thread, because it takes a LoadPlan for quantization on the fly.
@@ -79,6 +95,15 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, make_packer: Any,
     return model, info
 
 
+def _finish_generation(model: Any, location: Location, trust_remote_code: bool) -> None:
+    """What `from_pretrained` does for generation only when it is given a name."""
+    # Without this mark, save_pretrained refuses settings that the checkpoint came with, such as top_p without sampling.
+    model.generation_config._original_object_hash = hash(model.generation_config)
+    if trust_remote_code and not location.is_file and location.find("custom_generate/generate.py"):
+        generate = model.load_custom_generate(location.name, trust_remote_code=True, **location.options)
+        model.generate = functools.partial(generate, model=model)
+
+
 def load(
     name_or_folder: str | os.PathLike[str],
     config: ConfigOrRecipe | None = None,
@@ -101,14 +126,15 @@ def load(
 
     Raises:
         TypeError: `config` is not one of mxquant's, or a keyword such as `quantization_config` conflicts with it.
-        ValueError: a file is damaged, uses an unknown scheme, or disagrees with config.json. The message names it.
-        OSError: the model, its config.json or one of its shards cannot be found.
+        ValueError: a file is damaged, uses an unknown scheme, disagrees with config.json, or is a PEFT adapter. The
+            message names it.
+        OSError: the model, its config.json or one of its shards cannot be found, or a download failed.
     """
     if not isinstance(config, ConfigOrRecipe | None):
         raise TypeError(f"config must be an MXConfig, a Float8Config, an FqnToConfig or None, not {config!r:.80}")
     if config is None and filter_fn is not None:
         raise TypeError("filter_fn picks the weights that a config applies to; pass one, such as MXConfig()")
-    for key in "quantization_config", "state_dict", "gguf_file":
+    for key in "quantization_config", "state_dict", "gguf_file", "adapter_kwargs":
         if key in kwargs:
             raise TypeError(f"hf.load takes no {key}; pass an mxquant config second, or use from_pretrained")
     location = Location(name_or_folder, **{key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs})
@@ -121,6 +147,7 @@ def load_through(
     """`load`, with `packer(model, config, filter_fn)` in place of `Packer`."""
     wanted = [] if config is None else [each.weight_format for each in Rules(config).used]
     shard = take_over_sharding(kwargs)
+    location.refuse_adapter()
     checkpoint = open_checkpoint(location, kwargs.pop("variant", None))
     trust_remote_code = bool(kwargs.get("trust_remote_code"))
     wants_info, strict = kwargs.pop("output_loading_info", False), not kwargs.pop("ignore_mismatched_sizes", False)
@@ -134,7 +161,9 @@ def load_through(
         warnings.warn(message, stacklevel=2)
     make_packer = None if config is None else lambda model: packer(model, config, filter_fn)
     model, info = _from_pretrained(model_class, checkpoint, make_packer, strict, kwargs)
-    model.name_or_path = model.config.name_or_path = location.name
+    model.name_or_path = model.config.name_or_path = location.given_name
+    if model.can_generate():
+        _finish_generation(model, location, trust_remote_code)
     source.remember(model, checkpoint, trust_remote_code)
     if config is None and not has_packed_weights(model):
         model.hf_quantizer.remove_quantization_config(model)

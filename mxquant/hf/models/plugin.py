@@ -1,7 +1,7 @@
 """The plugin that transformers calls while it loads and saves a model."""
 
+import os
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +14,13 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxquant._pickling import picklable
-from mxquant._torchao import FqnToConfig
+from mxquant._torchao import AOBaseConfig, FqnToConfig, register_quantize_module_handler
 from mxquant.checkpoint import manifest
 from mxquant.checkpoint.records import errors_in
-from mxquant.checkpoint.stored import Stored, open_safetensors
+from mxquant.checkpoint.stored import MANIFEST_TENSOR, Stored, open_safetensors, shard_metadata
 from mxquant.config import Float8Config, WeightConfig
 from mxquant.formats import DENSE_DTYPES, Format, check_choice
+from mxquant.hf.folder.limits import check_parameters
 from mxquant.hf.folder.names import conversions_for_own_format, destinations, own_state
 from mxquant.hf.formats import own
 from mxquant.hf.models.disk import DiskOffload
@@ -47,6 +48,13 @@ def _recipe_method(recipe: FqnToConfig) -> str:
 FqnToConfig.quant_method = property(_recipe_method)
 
 
+class _KeepDense(AOBaseConfig):
+    """A config with which torchao's `quantize_` changes nothing."""
+
+
+register_quantize_module_handler(_KeepDense)(lambda module, config: module)
+
+
 @picklable
 @register_quantization_config(METHOD)
 class MXQuantizationConfig(QuantizationConfigMixin):
@@ -67,15 +75,13 @@ class MXQuantizationConfig(QuantizationConfigMixin):
         return dict(own.QUANTIZATION_CONFIG)
 
     @property
-    def get_apply_tensor_subclass(self) -> Callable[[], WeightConfig | None]:
+    def get_apply_tensor_subclass(self) -> Callable[[], AOBaseConfig | None]:
         """PEFT wants this before it wraps a torchao tensor. The layers of `hf.adapters` never call the result."""
         return self._requantize
 
-    def _requantize(self) -> WeightConfig | None:
-        if isinstance(self.requantize, Float8Config):
-            message = "merging rounds to the nearest float8, which loses small updates; compare with the unmerged model"
-            warnings.warn(message, stacklevel=2)
-        return self.requantize
+    def _requantize(self) -> AOBaseConfig | None:
+        # Rounding to the nearest float8 would erase small updates, so those layers stay dense after a merge.
+        return _KeepDense() if isinstance(self.requantize, Float8Config) else self.requantize
 
 
 @dataclass
@@ -107,6 +113,7 @@ class Quantizer(HfQuantizer):
     """Serves `hf.load`, `from_pretrained(quantization_config=MXConfig())`, and `from_pretrained` on our folders."""
 
     is_trainable = is_compileable = True
+    is_qat_trainable = True  # Without adapters, Trainer would otherwise refuse the model even for `evaluate`.
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
         super().__init__(MXQuantizationConfig(), **kwargs)
@@ -131,20 +138,25 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         if isinstance(self.request, LoadPlan):
-            self.packer = self.request.make_packer(model) if self.request.make_packer else None
-        elif self.request is not None:
-            self.packer = Packer(model, self.request, None)
-        targets = self.packer.expected if self.packer else {}
-        self.formats = {name: target.config.weight_format for name, target in targets.items()}
-        check_shardable(model, targets.values(), self.pre_quantized)
+            return  # `update_weight_conversions` plans, once the model has been checked.
+        if checkpoint_files:
+            with errors_in(f"config.json of {model.name_or_path}"):  # A byte holds at most two values.
+                check_parameters(model, 2 * sum(map(os.path.getsize, checkpoint_files)))
+        self._plan(model, None if self.request is None else Packer(model, self.request, None))
         if self.pre_quantized and checkpoint_files:
             self.stored, metadata = open_safetensors(checkpoint_files)
             with errors_in(checkpoint_files[0]):
                 manifest.unflatten(self.stored, metadata)
 
+    def _plan(self, model: Any, packer: Packer | None) -> None:
+        self.packer, targets = packer, packer.expected if packer else {}
+        self.formats = {name: target.config.weight_format for name, target in targets.items()}
+        check_shardable(model, targets.values(), self.pre_quantized)
+
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         if isinstance(self.request, LoadPlan):
             conversions = self.request.inspect(model, weight_conversions)
+            self._plan(model, self.request.make_packer(model) if self.request.make_packer else None)
             formats = {name: stored.format for name, stored in self.request.tensors.items() if stored.format}
             for name, (target, _) in destinations(formats, model, conversions).items():
                 self.formats[target] = formats[name]
@@ -172,7 +184,7 @@ class Quantizer(HfQuantizer):
             return self.disk.storable(name, weight) if self.disk else weight
 
         leaves = sorted({name.rpartition(".")[2] for name in packed})
-        scales = {rf"{leaf}\.(tensor_)?scale$" for leaf in leaves}
+        scales = {MANIFEST_TENSOR, *(rf"{leaf}\.(tensor_)?scale$" for leaf in leaves)}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *scales}
         return [*conversions, *(WeightConverter(leaf, leaf, [_MapWeights(join)]) for leaf in leaves)]
 
@@ -225,7 +237,10 @@ class Quantizer(HfQuantizer):
         # Set only now, because a model that was quantized in place may share its config with a dense one.
         model.config.quantization_config = self.quantization_config
         model._weight_conversions = []  # No conversion can be applied to the parts of a packed weight.
-        return manifest.flatten(own_state(model))
+        tensors, metadata = manifest.flatten(own_state(model))
+        # transformers writes the metadata into every shard, so the manifest is stored as a tensor instead.
+        text = torch.frombuffer(bytearray(metadata[manifest.KEY].encode()), dtype=torch.uint8)
+        return {MANIFEST_TENSOR: text, **tensors}, shard_metadata(metadata)
 
     def is_serializable(self) -> bool:
         return True

@@ -20,7 +20,7 @@ from mxquant.formats import format_title
 from mxquant.hf import formats
 from mxquant.hf.folder.location import HUB_OPTIONS
 from mxquant.hf.folder.source import remember
-from mxquant.hf.models.saving import check_destination
+from mxquant.hf.models.destination import check_destination
 from mxquant.hf.workflow import tokens
 from mxquant.hf.workflow.format_options import FormatOptions
 from mxquant.hf.workflow.source import SourceModel

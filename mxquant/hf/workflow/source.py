@@ -39,7 +39,7 @@ class SourceModel:
         **hub_options: Any,
     ) -> None:
         self.location = Location(name_or_folder, **hub_options)
-        self.name, self.device = self.location.name, _usable_device(device or "cpu")
+        self.name, self.device = self.location.given_name, _usable_device(device or "cpu")
         self.dtype, self.trust_remote_code = dtype, trust_remote_code
 
     @functools.cached_property
