@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from mxquant import _listeners
+from mxquant._layers import weight_axes
 from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig, register_quantize_module_handler
 from mxquant.config import MXConfig
@@ -33,7 +35,8 @@ class MXTrainingConfig(AOBaseConfig):
         stochastic_casting: round each value up or down at random. False rounds to nearest, which is biased.
         hadamard: first rotate both operands by one Hadamard matrix with random signs, which spreads outliers.
         forward: run the forward pass as the model would after `quantize_` with this config, with a straight-through
-            gradient. That covers transformers' stacked experts too. None leaves the forward pass as it is.
+            gradient. That covers every weight that it would pack, however the model uses it. None leaves the
+            forward pass as it is.
 
     Raises:
         ValueError: `elem_dtype` is not supported, or a flag is not a bool.
@@ -58,15 +61,6 @@ class MXTrainingConfig(AOBaseConfig):
         )
 
 
-def _avoid_fused_encoders(model: nn.Module) -> None:
-    """In eval mode, TransformerEncoder would pass the dense weights to a fused kernel and bypass our `forward`."""
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
-
-
 @picklable
 class _TrainingSummary(Summary):
     def __repr__(self) -> str:
@@ -82,37 +76,33 @@ def _convert(config: MXTrainingConfig, model: nn.Module, filter_fn: FilterFn | N
     missed = {place.fqn: reason for place in places if (reason := layers.obstacle(place.module, config))}
     for place in places:
         if place.fqn not in missed:
-            layers.switch(place.module, place.name, config)
-        elif config.forward is None and isinstance(place.module, layers.Experts):  # An earlier call set `forward`.
-            place.module.switch_back()
+            layers.switch(place.module, place.name, place.axis, config)
+        elif layers.is_rounded(place.module):  # An earlier call set `forward`.
+            layers.switch_back(place.module)
     places = [place for place in places if place.fqn not in missed]
     if config.forward is not None:
         layers.link_siblings(chosen.targets, config.forward)
-        _avoid_fused_encoders(model)
+    _listeners.announce(model)
+    layers.update_enclosing(model)
 
     size, bits = model_bytes(model), bits_per_weight([place.weight for place in places])
     summary = _TrainingSummary(tuple(place.fqn for place in places), chosen.skipped | missed, size, size, bits)
     if not places:
         warnings.warn(f"quantize_ found no layer to train in MX.\n{summary}", stacklevel=4)
-    elif missed and config.forward is not None:
-        warnings.warn(
-            f"the forward pass leaves {len(missed)} of the chosen weights dense, such as {next(iter(missed))}. "
-            f"Leave them out with filter_fn, now and when you quantize the trained model.\n{summary}",
-            stacklevel=4,
-        )
     return summary
 
 
 @register_quantize_module_handler(MXTrainingConfig)
 def _transform(module: nn.Module, config: MXTrainingConfig, *, parameter_name: str = "weight") -> nn.Module:
     """What torchao's `quantize_` calls for each module or parameter that it picks."""
-    weights = list(layers.expert_axes(module)) or ["weight"]
-    if parameter_name not in ("weight", *weights):
+    module = module.layer if isinstance(module, layers.StandIn) else module
+    axes = weight_axes(module)
+    if parameter_name not in ("weight", *axes):
         raise ValueError(f"MXTrainingConfig applies to a layer's weight, not to {parameter_name!r}")
-    if reason := layers.obstacle(module, config):
+    if reason := layers.obstacle(module, config) if axes else f"{type(module).__name__} has no weight to quantize":
         raise ValueError(f"MXTrainingConfig cannot apply to this module: {reason}")
-    for name in [parameter_name] if parameter_name in weights else weights:
+    for name in [parameter_name] if parameter_name in axes else axes:
         check_dense(name, weight := getattr(module, name))
         if not isinstance(weight, MXTensor):
-            layers.switch(module, name, config)
-    return module
+            layers.switch(module, name, axes[name], config)
+    return module if config.forward is None else layers.StandIn(module)

@@ -1,7 +1,6 @@
 """The autograd functions of training: a linear layer with MX backward products, and a weight's rounding."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mxquant import ops
+from mxquant import ops, reference
 from mxquant._torch_private import unsafe_view
 from mxquant.config import MXConfig
 from mxquant.formats import Packed
@@ -21,66 +20,77 @@ if TYPE_CHECKING:
     from mxquant.training import MXTrainingConfig
 
 
-def _forward_weight(
-    weight: Tensor, axis: int, config: MXConfig, seed: Tensor | None, siblings: Sequence[Tensor]
-) -> Packed:
-    """The weight as `quantize_` packs it, which is together with the `siblings` that share its NVFP4 tensor scale."""
-    rows = torch.cat([weight, *siblings]) if siblings else weight.movedim(axis, 1)
-    packed = ops.cast(rows, config.weight_format, config.stochastic_casting, seed=seed)
-    return packed.rows(slice(len(weight))) if siblings else packed
+def largest_row(weight: Tensor, config: MXConfig) -> Tensor:
+    """A copy of the row that sets the NVFP4 tensor scale of this matrix.
+
+    A layer that shares the scale is cast together with that row. It cannot keep the matrix for its backward pass,
+    because an optimizer that steps during that pass may have changed it.
+    """
+    format = config.weight_format
+    values = reference.rotate(reference.to_blocks(weight, format)).flatten(1) if format.hadamard else weight
+    return weight.index_select(0, values.abs().amax(1).argmax(0, keepdim=True))
+
+
+def _forward_weight(weight: Tensor, rows: Tensor | None, axis: int, config: MXConfig, seed: Tensor | None) -> Packed:
+    """The weight as `quantize_` packs it. `rows` has the `largest_row` of each layer that shares its tensor scale."""
+    joined = weight.movedim(axis, 1) if rows is None else torch.cat([weight, rows])
+    packed = ops.cast(joined, config.weight_format, config.stochastic_casting, seed=seed)
+    return packed if rows is None else packed.rows(slice(len(weight)))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, seed: Tensor | None, options: Any, *siblings: Tensor
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor | None, seed: Tensor | None, options: Any
     ) -> Tensor:
         # Backward casts the weight again. Keeping the packed one would hold a whole copy on every FSDP rank.
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, seed, *siblings)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, rows, seed)
         axis, config, _, _ = ctx.options = options
         if config is None:
             return F.linear(x, autocast_dense(weight).movedim(axis, 1), bias)
-        return ops.linear(x, _forward_weight(weight, axis, config, seed, siblings), bias, config.activation_format)
+        return ops.linear(x, _forward_weight(weight, rows, axis, config, seed), bias, config.activation_format)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, seed, *siblings = ctx.saved_tensors
+        x, weight, rows, seed = ctx.saved_tensors
         axis, config, spec, stochastic = ctx.options
         of_input, of_weight, of_bias = ctx.needs_input_grad[:3]
         if config is not None:  # The gradient passes straight through, so it is taken at the rounded operands.
             if of_input:
-                weight = ops.dequantize(_forward_weight(weight, axis, config, seed, siblings), weight.dtype, axis)
+                weight = ops.dequantize(_forward_weight(weight, rows, axis, config, seed), weight.dtype, axis)
             if of_weight and (activations := config.activation_format) is not None:
                 x = ops.dequantize(ops.cast(x, activations), x.dtype)
         grad_x, grad_weight = torch.ops.mxquant.linear_gradients.default(
             grad, x if of_weight else None, weight, axis, of_input, spec, stochastic
         )
         gradients = grad_x if of_input else None, grad_weight if of_weight else None, grad.sum(0) if of_bias else None
-        return *gradients, *[None] * (2 + len(siblings))
+        return *gradients, None, None, None
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, axis: int, config: "MXTrainingConfig", siblings: Sequence[Tensor]
+    x: Tensor, weight: Tensor, rows: Tensor | None, bias: Tensor | None, axis: int, config: "MXTrainingConfig"
 ) -> Tensor:
     """x times `weight`, summed over its `axis`, with the forward and backward products that `config` describes."""
     forward, seed = config.forward, None
     if forward is not None and (forward.stochastic_casting or forward.scale_rounding == "stochastic"):
         seed = for_this_rank(ops.draw_seed(weight.device))
     *leading, width = x.shape
-    rows = autocast_dense(x).reshape(math.prod(leading), width)
+    tokens = autocast_dense(x).reshape(math.prod(leading), width)
     options = axis, forward, config._format.spec, config.stochastic_casting
-    out = _Linear.apply(rows, weight, autocast_dense(bias), seed, options, *siblings)
+    out = _Linear.apply(tokens, weight, autocast_dense(bias), rows, seed, options)
     # matmul also returns an unsafe view. FSDP loses its backward hook on an ordinary view that is changed in place.
     return unsafe_view(out, [*leading, out.shape[1]])
 
 
-def rounded(weight: Tensor, config: MXConfig, axis: int) -> Tensor:
+def rounded(weight: Tensor, rows: Tensor | None, axis: int, config: MXConfig) -> Tensor:
     """`weight` as `quantize_` would store it, with a straight-through gradient.
 
-    A dense result trains on torch's own grouped products. Only a packed one rounds its inputs, and only a packed one
+    A dense result trains on torch's own ops. Only a packed one rounds its inputs, and only a packed one
     adds up in the same order as the final model, so evaluation gets that too.
     """
+    if rows is not None:
+        return rounded(torch.cat([weight, rows]), None, axis, config)[: len(weight)]
     if torch.is_grad_enabled() and config.activation_dtype is None:
         return fake_quantize(weight, config, axis=axis)
     return _Pack.apply(weight, config, axis) if torch.is_grad_enabled() else MXTensor.from_hp(weight, config, axis=axis)

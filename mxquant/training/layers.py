@@ -1,136 +1,287 @@
-"""Switching a layer to MX training: its class gets a subclass with our `forward`, until a weight is packed."""
+"""Switching modules to MX training. Each gets a subclass of its own class, until its weights are packed.
+
+So a module keeps its identity, parameters and hooks. A layer's subclass has a property for each trained weight, and a
+linear layer's also has our `forward`. In quantization-aware training the modules around a layer are switched as well,
+since any of them may read its weight: their methods tell `weights` that the model is running.
+"""
 
 import functools
+import inspect
+import pkgutil
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from mxquant._layers import weight_axes
 from mxquant._pickling import picklable
-from mxquant._torch_private import parameter_tables
+from mxquant._torch_private import parameter_tables, uncompiled
 from mxquant.config import MXConfig
 from mxquant.quantize import Target
 from mxquant.quantize.casting import cast_groups
 from mxquant.tensor import MXTensor
-from mxquant.training import gradients
+from mxquant.training import gradients, weights
 
 if TYPE_CHECKING:
     from mxquant.training import MXTrainingConfig
 
+_enclosing: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the switched modules that have no trained weight
+
 
 class _Switched(nn.Module):
-    """A mixin placed before a layer's own class, so that the layer keeps its identity, parameters and hooks."""
+    """A mixin placed before a module's own class."""
 
-    mx_config: "MXTrainingConfig"
     _dense_class: Any
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        # Packing the last of its weights, by whatever function, turns the layer back into its own class.
-        weights = getattr(self, "mx_axes", ["weight"])
-        if isinstance(param, MXTensor) and all(isinstance(getattr(self, each), MXTensor) for each in weights):
-            self.switch_back()
-
-    def switch_back(self) -> None:
-        if type(self) is _layer_class(self._dense_class):  # A parametrization may have added a class of its own.
-            for name in "mx_config", "mx_axes", "mx_siblings":
-                vars(self).pop(name, None)
-            self.__class__ = self._dense_class
-
-    def extra_repr(self) -> str:
-        return ", ".join(filter(None, [super().extra_repr(), repr(self.mx_config)]))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _new_layer, (self._dense_class,), self.__getstate__()
 
-
-class _Layer(_Switched):
-    """A Linear or a Conv1D."""
-
-    weight: Tensor
-    bias: Tensor | None
-    # The parameters of the layers that share its NVFP4 tensor scale. Holding the layers would make reference cycles.
-    mx_siblings: tuple[dict[str, Any], ...] = ()
-
-    def forward(self, input: Tensor) -> Tensor:
-        config = self.mx_config
-        if isinstance(self.weight, MXTensor) or (config.forward is None and not torch.is_grad_enabled()):
-            return super().forward(input)
-        axis = 1 if isinstance(self, nn.Linear) else 0
-        weights = [table["weight"].detach() for table in self.mx_siblings if "weight" in table]
-        # FSDP has not gathered a sibling that is in another unit.
-        weights = [w.full_tensor() if hasattr(w, "full_tensor") else w for w in weights if not isinstance(w, MXTensor)]
-        siblings = [weight.to(self.weight.device, self.weight.dtype) for weight in weights]
-        return gradients.linear(input, self.weight, self.bias, axis, config, siblings)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        own = vars(self)
+        if "mx_config" in own and "mx_adapters" not in own:  # as releases 5a32b0d and 2518dcc stored a layer
+            own.setdefault("mx_axes", {"weight": 1 if isinstance(self, nn.Linear) else 0})
+            own.update(mx_adapters=[], mx_siblings=tuple((table, []) for table in own.get("mx_siblings", ())))
+        _set_class(self, tuple(own.get("mx_axes", ())))
 
 
-class Experts(_Switched):
-    """A module of stacked experts. Its own `forward` runs, on rounded weights."""
+class Layer(_Switched):
+    """A module with trained weights of its own."""
 
-    mx_axes: dict[str, int]  # the blocked dimension of each weight that is rounded
+    mx_config: "MXTrainingConfig"
+    mx_axes: dict[str, int]  # the blocked dimension of each trained weight
+    mx_adapters: list[Any]  # the PEFT layers whose updates are added to a weight before it is rounded
+    # The parameters and adapters of each layer that shares its NVFP4 tensor scale. Holding the layers themselves would
+    # make reference cycles.
+    mx_siblings: tuple[tuple[dict[str, Any], list[Any]], ...]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # `forward` runs on a shallow copy that holds the rounded weights, so other threads never see them.
-        copy, config = object.__new__(self._dense_class), self.mx_config.forward
-        assert config is not None
-        copy.__dict__.update(self.__dict__)
-        for name, axis in self.mx_axes.items():
-            weight = getattr(self, name)
-            copy.__dict__[name] = weight if isinstance(weight, MXTensor) else gradients.rounded(weight, config, axis)
-        return self._dense_class.forward(copy, *args, **kwargs)
+    def operands(self, name: str, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The values that `quantize_` will pack for this weight, and the siblings' rows that set its tensor scale."""
+        forward, rows = self.mx_config.forward, []
+        if forward is None:
+            return weight, None
+        for table, adapters in self.mx_siblings:
+            if (sibling := table.get(name)) is not None and not isinstance(sibling, MXTensor):
+                with torch.no_grad():
+                    # FSDP has not gathered a sibling that is in another unit.
+                    sibling = sibling.full_tensor() if _is_sharded(sibling) else sibling
+                    rows.append(gradients.largest_row(_adapted(sibling, name, adapters), forward).to(weight))
+        return _adapted(weight, name, self.mx_adapters), torch.cat(rows) if rows else None
+
+    def rounded_weight(self, name: str, weight: Tensor) -> Tensor:
+        assert self.mx_config.forward is not None
+        return gradients.rounded(*self.operands(name, weight), self.mx_axes[name], self.mx_config.forward)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        is_packing = isinstance(param, MXTensor) and name in self.mx_axes
+        if is_packing and unmerged_adapters(self):
+            raise ValueError(
+                "LoRA adapters in quantization-aware training are rounded together with their base weights, so they "
+                "must be merged before those are packed; call merge_and_unload() or merge_adapter() first"
+            )
+        super().register_parameter(name, param)
+        # Packing the last of its weights, by whatever function, turns the layer back into its own class.
+        if is_packing and all(isinstance(getattr(self, each), MXTensor) for each in self.mx_axes):
+            switch_back(self)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), repr(self.mx_config)]))
+
+
+def _is_sharded(weight: Tensor) -> bool:
+    return hasattr(weight, "full_tensor")
+
+
+def _adapted(weight: Tensor, name: str, adapters: list[Any]) -> Tensor:
+    for adapter in adapters:
+        weight = adapter.adapted(name, weight)
+    return weight
+
+
+def unmerged_adapters(module: nn.Module) -> list[Any]:
+    """The PEFT layers whose merge would change the packed weights of this module."""
+    if not isinstance(module, Layer) or not is_rounded(module):
+        return []
+    lists = module.mx_adapters, *(adapters for _, adapters in module.mx_siblings)
+    return [adapter for adapters in lists for adapter in adapters if adapter.unmerged_names()]
+
+
+def is_rounded(module: nn.Module) -> bool:
+    """Whether this is a layer in quantization-aware training."""
+    return isinstance(module, Layer) and "mx_config" in vars(module) and module.mx_config.forward is not None
+
+
+def _dense_weight(module: nn.Module, name: str) -> Tensor | None:
+    # DataParallel's replicas and pruned layers hold a weight as a plain attribute.
+    return module.__dict__[name] if name in module.__dict__ else next(parameter_tables([module])).get(name)
+
+
+def _weight_property(name: str) -> property:
+    def get(layer: Layer) -> Tensor:
+        if (weight := _dense_weight(layer, name)) is None:
+            raise AttributeError(name)
+        has_values = not (isinstance(weight, MXTensor) or weight.is_meta or _is_sharded(weight))
+        if has_values and is_rounded(layer) and weights.is_model_running():
+            if type(weight) in (Tensor, nn.Parameter):
+                return weights.RoundedWeight.of(layer, name, weight)
+            with torch.enable_grad():  # torch.export's fake tensors can take no subclass, and this gives a dense one.
+                return layer.rounded_weight(name, weight)
+        return weight
+
+    return property(get, lambda layer, value: vars(layer).update({name: value}), lambda layer: vars(layer).pop(name))
+
+
+def _linear_forward(dense_forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(dense_forward)
+    def forward(self: Any, input: Tensor) -> Tensor:
+        config = self.__dict__.get("mx_config")  # Another library may still hold this method after the layer is packed.
+        if config is None or (config.forward is None and not torch.is_grad_enabled()):
+            return dense_forward(self, input)
+        if (weight := _dense_weight(self, "weight")) is None:  # A parametrization computes it.
+            weight = self.weight
+        if isinstance(weight, MXTensor):
+            return dense_forward(self, input)
+        weight, rows = self.operands("weight", weight)
+        return gradients.linear(input, weight, rows, self.bias, self.mx_axes["weight"], config)
+
+    return forward
+
+
+def _model_method(dense_class: type, name: str) -> Callable[..., Any]:
+    """A method that is given a tensor, such as `encode(x)`, runs the model. One such as `tie_weights()` does not."""
+
+    @functools.wraps(getattr(dense_class, name))
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if name in ("__call__", "forward") or any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
+            return weights.run_model(getattr(dense_class, name), self, *args, **kwargs)
+        return getattr(dense_class, name)(self, *args, **kwargs)
+
+    return method
 
 
 def _linear_class(cls: type) -> Any:
     return next((base for base in cls.__mro__ if base is nn.Linear or base.__name__ == "Conv1D"), None)
 
 
-def expert_axes(module: nn.Module) -> dict[str, int]:
-    """The module's stacks of experts. DBRX has none: its matrices are cut up and multiplied by another module."""
-    return {name: axis for name, axis in weight_axes(module).items() if getattr(module, name).dim() == 3}
-
-
 @functools.cache
-def _layer_class(dense_class: type) -> type[_Switched]:
-    mixin = _Layer if _linear_class(dense_class) else Experts
-    return type(f"MXTraining{dense_class.__name__}", (mixin, dense_class), {"_dense_class": dense_class})
+def _switched_class(dense_class: Any, names: tuple[str, ...]) -> type[_Switched]:
+    """The subclass for a module whose trained weights have these names."""
+    members: dict[str, Any] = {"_dense_class": dense_class} | {name: _weight_property(name) for name in names}
+    own = [name for name in dir(dense_class) if not hasattr(nn.Module, name) and not name.startswith("__")]
+    methods = [name for name in own if inspect.isfunction(inspect.getattr_static(dense_class, name))]
+    members |= {name: _model_method(dense_class, name) for name in ("__call__", "forward", *methods)}
+    if not names:  # transformers finds much by a class's name and module.
+        members |= {"__module__": dense_class.__module__, "__qualname__": dense_class.__qualname__}
+        return type(dense_class.__name__, (_Switched, dense_class), members)
+    if (kind := _linear_class(dense_class)) and dense_class.forward is kind.forward:
+        members["forward"] = _linear_forward(kind.forward)
+    return type(f"MXTraining{dense_class.__name__}", (Layer, dense_class), members)
 
 
 @picklable
 def _new_layer(dense_class: type) -> _Switched:
-    """Pickles of a whole model call this, so its arguments never change."""
-    return object.__new__(_layer_class(dense_class))
+    """Pickles of a whole model call this, so its arguments never change. `__setstate__` then sets the right class."""
+    return object.__new__(_switched_class(dense_class, ()))
+
+
+def _set_class(module: nn.Module, names: tuple[str, ...] | None) -> None:
+    """Give the module the subclass for these trained weights, or for None its own class."""
+    old = type(module)
+    if isinstance(module, _Switched) and "_dense_class" not in vars(old):
+        return  # FSDP or a parametrization has added a class of its own, which must stay.
+    dense_class = vars(old).get("_dense_class", old)
+    module.__class__ = dense_class if names is None else _switched_class(dense_class, names)
+    _enclosing.add(module) if names == () else _enclosing.discard(module)
+    for key, value in vars(module).items():  # accelerate's hooks keep the bound `forward`, and call that.
+        if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is old.forward:
+            vars(module)[key] = MethodType(type(module).forward, module)
 
 
 def obstacle(module: nn.Module, config: "MXTrainingConfig") -> str | None:
-    """Why this module cannot be switched: our `forward` would compute something else, or never be called."""
+    """Why switching this module would do nothing. Any weight can be rounded, but MX gradients need our `forward`."""
+    if config.forward is not None:
+        return None
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "MultiheadAttention reads the weight without calling the layer"
-    kind = _linear_class(type(module))
-    if kind is None and not expert_axes(module):
-        return f"training covers Linear and Conv1D, not {type(module).__name__}"
-    if kind is None and config.forward is None:
+    if (kind := _linear_class(type(module))) is None:
+        if hasattr(module, "weight"):
+            return f"training covers Linear and Conv1D, not {type(module).__name__}"
         return "experts are covered only by forward=; their gradients stay dense"
-    if "forward" in vars(module) or (kind and type(module).forward not in (kind.forward, _Layer.forward)):
+    forward = inspect.unwrap(module.forward)  # as accelerate's hooks wrap it
+    if getattr(forward, "__func__", forward) is not kind.forward:
         return f"{type(module).__name__} has a forward of its own"
     return None
 
 
-def switch(module: Any, name: str, config: "MXTrainingConfig") -> None:
-    if not isinstance(module, _Switched):
-        module.__class__ = _layer_class(module.__class__)
-    module.mx_config = config
-    vars(module).pop("mx_siblings", None)
-    if isinstance(module, Experts):
-        module.mx_axes = {**getattr(module, "mx_axes", {}), name: expert_axes(module)[name]}
+def switch(module: nn.Module, name: str, axis: int, config: "MXTrainingConfig") -> None:
+    """Train this weight of the module under `config`."""
+    own = vars(module)
+    own.update(mx_config=config, mx_axes={**own.get("mx_axes", {}), name: axis}, mx_siblings=())
+    own.setdefault("mx_adapters", [])
+    _set_class(module, tuple(own["mx_axes"]))
+
+
+def switch_back(module: nn.Module) -> None:
+    """Undo `switch`, and `update_enclosing` for the modules that enclosed no other such layer."""
+    if isinstance(module, Layer) and "_dense_class" in vars(type(module)):
+        for name in "mx_config", "mx_axes", "mx_adapters", "mx_siblings":
+            del vars(module)[name]
+        _set_class(module, ())  # It may enclose another layer.
+    for other in list(_enclosing):
+        if not any(map(is_rounded, other.modules())):
+            _set_class(other, None)
+
+
+def update_enclosing(model: nn.Module) -> None:
+    """Switch the modules that enclose a layer in quantization-aware training, and no others."""
+    for module in model.modules():
+        if (
+            isinstance(module, Layer)
+            or type(module) in (nn.ModuleList, nn.ModuleDict)
+            or uncompiled(module) is not module
+        ):
+            continue
+        if any(map(is_rounded, module.modules())):
+            _set_class(module, ())
+            if isinstance(module, nn.TransformerEncoder):  # It would pass nested tensors if its first layer is dense.
+                module.use_nested_tensor = False
+        elif isinstance(module, _Switched):
+            _set_class(module, None)
 
 
 def link_siblings(targets: list[Target], forward: MXConfig) -> None:
     """Tell each layer which others `quantize_` will cast it with, under one tensor scale."""
     for group in cast_groups(replace(target, config=forward) for target in targets):
         for target in group:
-            tables = tuple(parameter_tables(other.module for other in group if other is not target))
+            others: list[Any] = [other.module for other in group if other is not target]
+            siblings = tuple(zip(parameter_tables(others), (other.mx_adapters for other in others), strict=True))
             for place in target, *target.tied:
-                if tables and isinstance(place.module, _Layer):
-                    place.module.mx_siblings = tables
+                vars(place.module)["mx_siblings"] = siblings
+
+
+class StandIn(nn.Module):
+    """What torchao's `quantize_` is given in place of a switched layer, since it shows us no other module.
+
+    It sets this on the layer's parent. `_on_registration` thereby learns of the parent, and puts the layer back.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+
+def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
+    """Resolve a `StandIn`, and let `hf.adapters` replace a PEFT layer over one in quantization-aware training."""
+    if isinstance(child, StandIn):
+        update_enclosing(parent)
+        return child.layer
+    by_peft = child is not None and any(type(module).__module__.startswith("peft.") for module in (parent, child))
+    if by_peft and any(map(is_rounded, child.modules())):
+        return pkgutil.resolve_name("mxquant.hf.adapters.layers:on_registration")(parent, name, child)
+    return None
+
+
+nn.modules.module.register_module_module_registration_hook(_on_registration)  # type: ignore[arg-type]

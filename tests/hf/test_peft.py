@@ -129,6 +129,49 @@ def test_pissa_starts_from_dense_weights(peft):
     expected = logits(dense := tiny(dtype=torch.float32))
     quantize_(model := with_lora(peft, dense, init_lora_weights="pissa"), MXConfig(elem_dtype="int8"))
     assert len(packed(model)) == 14 and relative_error(logits(model), expected) < 0.03
+
+
+def initialization(peft, model, method):
+    """A config for one of PEFT's initializations, and its calibration if it has one."""
+    options = {"corda": {"corda_config": peft.tuners.lora.config.CordaConfig()}}.get(method, {})
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=method, **options)
+    if method == "corda":
+        peft.tuners.lora.corda.preprocess_corda(model, config, run_model=lambda: model(IDS[:1]))
+    elif method == "lora_ga":
+        config.lora_ga_config = peft.LoraGAConfig()
+        for name, layer in model.named_modules():  # what `preprocess_loraga` leaves
+            if name.endswith(("q_proj", "v_proj")):
+                layer._peft_loraga_grad = torch.randn(layer.weight.shape)
+    return config
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("method", ["olora", "pissa", "pissa_niter_2", "corda", "lora_ga"])
+def test_an_initialization_that_rewrites_a_packed_base_is_refused(peft, oracle, method, dtype):
+    oracle("peft.tuners.lora.corda")
+    quantize_(model := tiny(dtype=dtype, num_hidden_layers=1), MXConfig())
+    before, expected = snapshot(model), logits(model)
+    with pytest.raises(TypeError, match=r"rewrites the base weights.*dequantize_"):
+        peft.get_peft_model(model, initialization(peft, model, method))
+    assert snapshot(model) == before and torch.equal(logits(model), expected)
+
+
+def test_so_is_a_second_adapter_and_a_saved_one(peft, tmp_path):
+    with_lora(peft, tiny(dtype=torch.float32), init_lora_weights="olora").save_pretrained(tmp_path)
     quantize_(base := tiny(dtype=torch.float32), MXConfig())
-    with pytest.raises(TypeError, match="dequantize_"):
-        with_lora(peft, base, init_lora_weights="pissa")
+    with pytest.raises(TypeError, match="rewrites the base weights"):
+        peft.PeftModel.from_pretrained(base, tmp_path)
+    before = snapshot(model := with_lora(peft, base))
+    with pytest.raises(TypeError, match="rewrites the base weights"):
+        model.add_adapter("second", initialization(peft, model, "olora"))
+    assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("method", ["gaussian", "orthogonal", "mica", "nora"])
+def test_other_initializations_keep_the_outputs(peft, method):
+    quantize_(model := tiny(dtype=torch.float32, num_hidden_layers=1), MXConfig())
+    expected, weights = logits(model), list(packed(model).values())
+    model = peft.get_peft_model(model, initialization(peft, model, method))
+    assert relative_error(logits(model), expected) < 1e-4
+    assert all(new is old for new, old in zip(packed(model).values(), weights, strict=True))

@@ -1,4 +1,7 @@
-"""If quantize_ succeeds, the model runs: each transformers architecture that can be made tiny, and its dense twin."""
+"""If quantize_ succeeds, the model runs: each transformers architecture that can be made tiny, and its dense twin.
+
+Quantization-aware training of each must also see the weights that are then packed.
+"""
 
 import copy
 
@@ -8,7 +11,7 @@ import pytest
 import torch
 from helpers import relative_error
 
-from mxquant import MXConfig, dequantize_, quantize_
+from mxquant import MXConfig, MXTrainingConfig, dequantize_, quantize_
 
 # About nine tenths of what transformers 5.27 allows.
 LEAST_ARCHITECTURES = 330
@@ -18,15 +21,17 @@ TOLERANCE = 5e-3  # A misread weight costs 0.1 or more. Gemma 4, whose attention
 UNSTABLE_GRADIENTS = {"GroupViTModel"}
 
 
+def output(model, training):
+    torch.manual_seed(0)
+    np.random.seed(0)  # Speech models draw their masks from it.
+    with torch.set_grad_enabled(training):
+        outputs = model.train(training)(**architectures.inputs(model))
+    return next(x for x in outputs.values() if isinstance(x, torch.Tensor) and x.is_floating_point())
+
+
 def results(model):
     """The output in evaluation; and in training, the output and the gradient of all that is trainable."""
-    found = []
-    for training in False, True:
-        torch.manual_seed(0)
-        np.random.seed(0)  # Speech models draw their masks from it.
-        with torch.set_grad_enabled(training):
-            output = model.train(training)(**architectures.inputs(model))
-        found.append(next(x for x in output.values() if isinstance(x, torch.Tensor) and x.is_floating_point()))
+    found = [output(model, training) for training in (False, True)]
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # A final norm makes the sum of squares a constant, whose gradient is only rounding noise.
     direction = torch.randn(found[-1].shape, generator=torch.Generator().manual_seed(0))
@@ -61,7 +66,11 @@ def test_every_architecture_acts_as_its_dequantized_twin(oracle):
         model = None
         try:
             model = build(transformers, name, kind)
-            if quantize_(model, MXConfig()).quantized:
+            trained = quantize_(model, MXTrainingConfig(forward=MXConfig())).quantized
+            expected = output(model, training=False)
+            assert quantize_(model, MXConfig()).quantized == trained
+            if trained:
+                assert torch.equal(output(model, training=False), expected), "packing changed what was trained"
                 found = errors(model)[: 2 if name in UNSTABLE_GRADIENTS else 3]
                 assert all(error < TOLERANCE for error in found), found
                 covered[name] = kind

@@ -64,6 +64,13 @@ def test_the_mean_gradient_converges_as_one_over_root_n(options):
         assert later == pytest.approx([first / 4, first / 16, first / 32], rel=0.12)
 
 
+def test_it_does_so_for_tokens_of_very_different_sizes():
+    dense, x, grad = nn.Linear(50, 70), torch.randn(45, 50) * torch.randn(45, 1).mul(3).exp(), torch.randn(45, 70)
+    layer, exact = switched(dense), gradients(dense, x, grad)[1]
+    samples = torch.stack([gradients(layer, x, grad)[1] for _ in range(256)])
+    assert relative_error(samples.mean(0), exact) == pytest.approx(relative_error(samples[0], exact) / 16, rel=0.3)
+
+
 def test_with_nearest_rounding_it_does_not():
     for first, last in errors_of_means(NEAREST, (1, 16)):
         assert last == pytest.approx(first, rel=1e-4) and last > 0.1
@@ -86,6 +93,26 @@ def test_the_rotation_spreads_outliers():
     exact = gradients(dense, x, grad)[1]
     plain, rotated = (gradients(switched(dense, MXTrainingConfig(hadamard=h)), x, grad)[1] for h in (False, True))
     assert relative_error(rotated, exact) < relative_error(plain, exact) / 2
+
+
+@pytest.mark.parametrize("config", [RECIPE, NEAREST], ids=["default", "nearest"])
+@pytest.mark.parametrize("of_x, of_grad", [(3000, 0), (3000, 1 / 3000), (0, 3000), (1e-20, 1e20), (10, 0.1)])
+def test_one_token_does_not_swamp_the_weight_s_gradient(make_layer, config, of_x, of_grad):
+    layer, x, grad = switched(dense := make_layer(64, 48), config), torch.randn(32, 64), torch.randn(32, 48)
+    usual = relative_error(gradients(layer, x, grad)[1], gradients(dense, x, grad)[1])
+    x[5] *= of_x
+    grad[5] *= of_grad
+    assert relative_error(gradients(layer, x, grad)[1], gradients(dense, x, grad)[1]) < 1.2 * usual
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("of_weight, of_grad", [(3000, 0), (1 / 3000, 3000)])
+def test_one_output_feature_does_not_swamp_the_input_s_gradient(dtype, of_weight, of_grad):
+    dense, x, grad = nn.Linear(64, 48).to(dtype), torch.randn(32, 64).to(dtype), torch.randn(32, 48).to(dtype)
+    usual = relative_error(gradients(switched(dense), x, grad)[0], gradients(dense, x, grad)[0])
+    dense.weight.data[5] *= of_weight
+    grad[:, 5] *= of_grad
+    assert relative_error(gradients(switched(dense), x, grad)[0], gradients(dense, x, grad)[0]) < 1.2 * usual
 
 
 @pytest.mark.parametrize("elem_dtype", ["fp4_e2m1", "fp8_e4m3"])
@@ -330,16 +357,6 @@ def test_quantizing_after_such_training_keeps_the_outputs(oracle, kind):
     assert quantize_(model, MXConfig()).quantized == trained
     assert_same_bits(logits(model), expected)
     assert [type(module) for module in model.modules()] == classes
-
-
-def test_a_quantized_forward_holds_in_torch_s_encoder():
-    model, x = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 1), torch.randn(2, 5, 32)
-    with pytest.warns(UserWarning, match=r"leaves 1 of the chosen weights dense, such as layers.0.self_attn.out_proj"):
-        quantize_(model, MXTrainingConfig(forward=MXConfig()))
-    padding = torch.arange(5) >= torch.tensor([[5], [3]])
-    expected = model.eval()(x, src_key_padding_mask=padding)
-    with torch.no_grad():
-        torch.testing.assert_close(model(x, src_key_padding_mask=padding), expected)
 
 
 def test_layers_that_cannot_switch_are_reported():

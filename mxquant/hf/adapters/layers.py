@@ -1,8 +1,9 @@
 """PEFT's own LoRA layers, with a merge that works on a packed weight, and the hook that puts them in a model."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from mxquant._pickling import picklable
 from mxquant.hf.adapters import rounding
 from mxquant.hf.adapters.cost import MergeCost
+from mxquant.hf.adapters.training import RoundedMerge, adapts_rounded, update_link, weight_name
 from mxquant.quantize import dequantize_
 from mxquant.quantize.siblings import sibling_groups
 from mxquant.tensor import MXTensor
@@ -30,7 +32,7 @@ class AdaptedWeight:
     """The weight that a PEFT layer adapts."""
 
     def __init__(self, layer: Any, siblings: list[Any]) -> None:
-        self.module, self.name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+        self.module, self.name = layer.get_base_layer(), weight_name(layer)
         self.siblings = siblings  # the layers that may share its NVFP4 tensor scale
         self.cost = _costs.get(self.module) or MergeCost()
         self.cost.layers += 1
@@ -75,7 +77,32 @@ def _frozen(value: Tensor) -> Any:
     return value if isinstance(value, nn.Parameter) else nn.Parameter(value, requires_grad=False)
 
 
-class _PackedMerge:
+def _initialize(layer: Any, update_layer: Callable[..., None], /, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    """Run PEFT's `update_layer`, which makes an adapter, on a dense copy of a packed weight. Refuse if it changes that.
+
+    PiSSA, OLoRA and others subtract the new adapter from the base, and packing the rest would round it a second time.
+    """
+    vars(layer).pop("update_layer", None)
+    module, name = layer.get_base_layer(), weight_name(layer)
+    packed = getattr(module, name, None)
+    if not isinstance(packed, MXTensor) or packed.is_meta:
+        return update_layer(adapter_name, *args, **kwargs)
+    setattr(module, name, _frozen(packed.dequantize()))
+    try:
+        update_layer(adapter_name, *args, **kwargs)
+        is_rewritten = not torch.allclose(getattr(module, name), packed.dequantize(), 0, 0, equal_nan=True)
+    finally:
+        setattr(module, name, packed)
+    if is_rewritten:
+        layer.delete_adapter(adapter_name)
+        raise TypeError(
+            "this adapter's initialization rewrites the base weights, which are packed and would be rounded again. Use "
+            "the default one, or add the adapter to the dense model (see dequantize_) and call quantize_ afterwards"
+        )
+    return None
+
+
+class _PackedMerge(RoundedMerge):
     """Runs PEFT's dense merge on a copy of the weight, so that DoRA and the other variants mean what they do there."""
 
     merged_adapters: list[str]
@@ -84,14 +111,17 @@ class _PackedMerge:
     # nn.Module from registering it as a parameter.
     unmerged: list[MXTensor]
 
+    def update_layer(self: Any, *args: Any, **kwargs: Any) -> None:
+        _initialize(self, super().update_layer, *args, **kwargs)  # type: ignore[misc]
+
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         base, merged = self.packed_base, list(self.merged_adapters)
         old = base.weight
         if not isinstance(old, MXTensor):  # It was dequantized, or DoRA is replaying earlier merges on the copy.
-            return super().merge(safe_merge, adapter_names)  # type: ignore[misc]
+            return super().merge(safe_merge, adapter_names)
         try:
             with torch.no_grad(), base.dense() as target:
-                super().merge(safe_merge, adapter_names)  # type: ignore[misc]
+                super().merge(safe_merge, adapter_names)
             base.round_to(target)
         except BaseException:
             self.merged_adapters[:] = merged
@@ -103,9 +133,9 @@ class _PackedMerge:
     def unmerge(self: Any) -> None:
         base = self.packed_base
         if not isinstance(base.weight, MXTensor) or not self.merged_adapters:
-            return super().unmerge()  # type: ignore[misc]
+            return super().unmerge()
         with torch.no_grad(), base.dense() as target:
-            super().unmerge()  # type: ignore[misc]
+            super().unmerge()
         saved, self.unmerged, now = self.unmerged, [], base.weight
         if not saved or saved[0].format != now.format:  # The weight was quantized after the merge.
             return base.round_to(target)
@@ -163,17 +193,23 @@ save_and_load.has_valid_embedding_base_layer = lambda layer: (
 )
 
 
-def on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
-    """Called when PEFT takes a model with packed weights, and when it replaces a packed layer by its own."""
+def on_registration(parent: Any, name: str, child: Any) -> nn.Module | None:
+    """Called when PEFT takes a model, or wraps a layer, whose weights are packed or in quantization-aware training."""
     if isinstance(parent, BaseTuner):
         _share_cost(child)
     elif isinstance(child, ModulesToSaveWrapper):
         dequantize_(child.modules_to_save)  # These copies are trained in full.
-    elif type(child) in _SUBSTITUTES and _adapts_packed(child):
-        return _substitute(child, _siblings(parent, name))
-    elif isinstance(child, BaseTunerLayer) and type(child.quantization_backend) is TorchaoBackend:
-        child.quantization_backend = PackedBackend(AdaptedWeight(child, _siblings(parent, name)))
-    return None
+    elif isinstance(child, BaseTunerLayer):
+        vars(child).pop("update_layer", None)
+        if type(child) in _SUBSTITUTES and (_adapts_packed(child) or adapts_rounded(child)):
+            child = _substitute(child, _siblings(parent, name))
+        elif type(child.quantization_backend) is TorchaoBackend:
+            child.quantization_backend = PackedBackend(AdaptedWeight(child, _siblings(parent, name)))
+        update_link(child)
+    if name == "base_layer" and name not in dict(parent.named_children()) and hasattr(parent, "update_layer"):
+        # PEFT is constructing `parent`, and makes its first adapter before we can substitute our class.
+        vars(parent)["update_layer"] = functools.partial(_initialize, parent, parent.update_layer)
+    return child
 
 
 def on_change(model: nn.Module) -> None:
@@ -183,6 +219,7 @@ def on_change(model: nn.Module) -> None:
         for name, child in list(parent.named_children()):
             if isinstance(child, _PackedMerge) and not _adapts_packed(child):
                 child.unmerged = []
+                update_link(child)
             elif isinstance(child, TorchaoLoraLinear) and type(child.weight) is nn.Parameter:  # from a stored model
                 setattr(parent, name, _substitute(child, []))
             elif isinstance(child, BaseTunerLayer):
@@ -194,7 +231,7 @@ def _share_cost(model: nn.Module) -> None:
 
 
 def _adapts_packed(layer: Any) -> bool:
-    return isinstance(getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")), MXTensor)
+    return isinstance(getattr(layer.get_base_layer(), weight_name(layer)), MXTensor)
 
 
 def _siblings(parent: nn.Module, name: str) -> list[nn.Module]:
