@@ -65,7 +65,7 @@ def from_pretrained(**options):
     return model
 
 
-@pytest.mark.parametrize("failure", [503, 429, 401, CUT])
+@pytest.mark.parametrize("failure", [503, CUT, *(pytest.param(s, marks=pytest.mark.slow) for s in (429, 401))])
 @pytest.mark.parametrize(
     "part", ["chat_template.jinja", "generation_config.json", "value_head", "tokenizer.json", "model-00002", "/tree/"]
 )

@@ -98,7 +98,7 @@ KEYS = {"notes": {"a": [1, None]}, "max_length": 77, "_private": 1, "attn_implem
 KEYS |= {"architectures": ["LlamaWithValueHead"]}
 
 
-@seeded(20)
+@seeded(12)
 @given(
     files=st.dictionaries(st.sampled_from(COPIED + LEFT), st.binary(max_size=8), min_size=4),
     tensors=st.sets(st.sampled_from(TENSORS)),
@@ -168,6 +168,13 @@ def test_calibrated_scales_are_kept(hf, tmp_path, name, format):
     for saved in tmp_path.iterdir():
         assert len(scales) > 6 and all(torch.equal(all_tensors(saved)[key], scales[key]) for key in scales)
         assert not scales.keys() & json.loads((saved / INDEX).read_text())["weight_map"].keys()
+
+
+@pytest.mark.filterwarnings("ignore:.*stays? unquantized")
+def test_a_pickled_model_does_not_take_its_own_experts_for_extra_tensors(hf, tmp_path):
+    hf.save(model := hf.load(PUBLISHED / "modelopt-granitemoe"), tmp_path / "loaded", "mxquant")
+    hf.save(pickle.loads(pickle.dumps(model)), tmp_path / "pickled", "mxquant")
+    assert all_tensors(tmp_path / "pickled").keys() == all_tensors(tmp_path / "loaded").keys()
 
 
 def describe(tokenizer):

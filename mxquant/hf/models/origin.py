@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import constants
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from mxquant.hf.folder.checkpoint import Checkpoint
 from mxquant.hf.folder.location import Location
@@ -35,17 +36,19 @@ def find_source(model: Any) -> Source | None:
         checkpoint = _find_by_name(model)
     else:
         variant = _VARIANT.fullmatch(next(iter(source.files)).name)
-        checkpoint = _open(source.location, variant and variant[1])
+        checkpoint = _open(model, source.location, variant and variant[1])
     if checkpoint is not None:
         remember(model, checkpoint, trust_remote_code=False)
     return source_of(model)
 
 
-def _open(location: Location, variant: str | None = None) -> Checkpoint | None:
+def _open(model: Any, location: Location, variant: str | None = None) -> Checkpoint | None:
     """None for a folder that is gone or that mxquant cannot read. A failed download raises."""
     with contextlib.suppress(ValueError, FileNotFoundError, NotADirectoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They are about loading, which is done.
-        return open_checkpoint(location, variant)
+        checkpoint = open_checkpoint(location, variant)
+        checkpoint.arrange(checkpoint.tensors, model, get_model_conversion_mapping(model))
+        return checkpoint
     return None
 
 
@@ -54,9 +57,9 @@ def _find_by_name(model: Any) -> Checkpoint | None:
     if not (name := model.name_or_path or model.config.name_or_path):
         return None
     if (location := Location(name)).is_local:
-        return _open(location)
+        return _open(model, location)
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-    found = [checkpoint for folder in sorted(snapshots.glob("*")) if (checkpoint := _open(Location(folder)))]
+    found = [checkpoint for folder in sorted(snapshots.glob("*")) if (checkpoint := _open(model, Location(folder)))]
     matching = found if len(found) < 2 else [checkpoint for checkpoint in found if _has_weights_of(model, checkpoint)]
     if len(matching) == 1:
         return matching[0]
