@@ -71,3 +71,20 @@ def test_a_pooler_that_the_checkpoint_lacks_is_dense(hf, transformers, tmp_path,
     assert not hasattr(opened.pooler.dense, "weight_scale") and opened(IDS).pooler_output.isfinite().all()
     dequantize_(model)
     torch.testing.assert_close(opened(IDS)[0], model.bert(IDS)[0], rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("format", ["gpt-oss", "mxquant"])
+def test_the_other_formats_open_as_a_bare_model(hf, transformers, tmp_path, format):
+    quantize_(model := tiny("gpt_oss"), MXFP4, lambda _, fqn: fqn.endswith("experts"))
+    hf.save(model, tmp_path, format)
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if format == "gpt-oss" else {}
+    dequantize_(opened := transformers.AutoModel.from_pretrained(tmp_path, **options))
+    assert_same_hidden_states(opened, model)
+
+
+def test_a_folder_for_servers_only_is_refused_by_every_class(hf, transformers, tmp_path):
+    quantize_(model := tiny("granitemoe"), MXFP4)
+    with pytest.warns(UserWarning, match="only servers"):
+        hf.save(model, tmp_path, "compressed-tensors")
+    with pytest.raises(ValueError, match="transformers would misread this model"):
+        transformers.AutoModel.from_pretrained(tmp_path)
