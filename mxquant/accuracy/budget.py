@@ -133,6 +133,8 @@ def choose(
     if destination.check is None:
         return recipe(_least_error(sizes, errors, available))
 
+    if all(None in some for some in options):  # A packed checkpoint needs at least one packed weight.
+        available = min(available, sum(int(some.max()) for some in sizes) - 1)
     # Readers have rules that span layers too. If the best mixture breaks one, a single config and dense weights remain.
     for allowed in None, *reversed(dict.fromkeys(config for some in options for config in some if config)):
         costs = [_only(allowed, some, size) for some, size in zip(options, sizes, strict=True)]

@@ -28,9 +28,12 @@ def source(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "bits"), [("qwen2_moe", 4.5), ("granitemoe", 5.5)])
+@pytest.mark.parametrize(("kind", "bits"), [("qwen2_moe", 4.4), ("granitemoe", 5)])
 def test_the_experts_of_a_block_get_one_format(hf, source, tmp_path, kind, bits):
-    model = hf.quantize(source(tiny(kind, vocab_size=640)), bits=bits, format=CT)
+    dense = tiny(kind, vocab_size=640)
+    for name, weight in dense.named_parameters():  # Left to itself, the search would favour one stack of each block.
+        weight.data *= 4 if name.endswith("experts.gate_up_proj") else 1
+    model = hf.quantize(source(dense), bits=bits, format=CT)
     hf.save(model, tmp_path / "out", CT)
     assert VLLM(tmp_path / "out").load() and len(model.quantization_summary.chosen_formats) > 1
     weights = [weight for name, weight in model.named_parameters() if name.endswith(("_proj", "_proj.weight"))]
@@ -83,6 +86,11 @@ def test_tensors_that_are_carried_along_count(hf, source, tmp_path, format, max_
 def test_a_gguf_file_fits_with_its_tokenizer(hf, source, tmp_path, kind, max_bytes):
     model = hf.quantize(source(tiny(kind, vocab_size=640)), max_bytes=max_bytes, format="gguf")
     assert 0.95 * max_bytes < hf.save(model, tmp_path / "out.gguf").nbytes <= max_bytes
+
+
+def test_a_budget_above_the_dense_size_still_gives_a_packed_checkpoint(hf, source, tmp_path):
+    model = hf.quantize(source(tiny(vocab_size=640, num_hidden_layers=1)), bits=20, format=CT)
+    assert hf.save(model, tmp_path / "out", CT).format == CT and 0 < len(packed(model)) <= 3
 
 
 @pytest.mark.parametrize("arguments", [{}, {"gptq": True}, {"bits": 5}])

@@ -78,7 +78,7 @@ def test_the_other_formats_open_as_a_bare_model(hf, transformers, tmp_path, form
     quantize_(model := tiny("gpt_oss"), MXFP4, lambda _, fqn: fqn.endswith("experts"))
     hf.save(model, tmp_path, format)
     options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if format == "gpt-oss" else {}
-    dequantize_(opened := transformers.AutoModel.from_pretrained(tmp_path, **options))
+    dequantize_(opened := transformers.AutoModel.from_pretrained(tmp_path, use_kernels=False, **options))
     assert_same_hidden_states(opened, model)
 
 
