@@ -28,11 +28,12 @@ def source(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "bits"), [("qwen2_moe", 4.4), ("granitemoe", 5)])
-def test_the_experts_of_a_block_get_one_format(hf, source, tmp_path, kind, bits):
-    dense = tiny(kind, vocab_size=640)
-    for name, weight in dense.named_parameters():  # Left to itself, the search would favour one stack of each block.
-        weight.data *= 4 if name.endswith("experts.gate_up_proj") else 1
+@pytest.mark.parametrize(("name", "bits"), [("Qwen3Moe", 4.5), ("Qwen3Moe", 5), ("GraniteMoe", 5.5)])
+def test_the_experts_of_a_block_get_one_format(hf, oracle, source, tmp_path, name, bits):
+    cls = getattr(oracle("transformers"), f"{name}ForCausalLM")
+    sizes = dict(vocab_size=640, hidden_size=64, intermediate_size=64, moe_intermediate_size=64, num_hidden_layers=2)
+    heads = dict(num_attention_heads=2, num_key_value_heads=1, num_local_experts=4, num_experts_per_tok=2)
+    dense = cls._from_config(cls.config_class(**sizes, **heads, initializer_range=0.1), dtype=torch.bfloat16)
     model = hf.quantize(source(dense), bits=bits, format=CT)
     hf.save(model, tmp_path / "out", CT)
     assert VLLM(tmp_path / "out").load() and len(model.quantization_summary.chosen_formats) > 1
@@ -72,13 +73,14 @@ def test_a_rule_that_spans_layers_is_kept(hf, source, oracle, tmp_path):
     assert hf.save(model, tmp_path / "out", CT).format == CT
 
 
-@pytest.mark.parametrize(("format", "max_bytes"), [(None, 230_000), (CT, 290_000)])
+@pytest.mark.parametrize(("format", "max_bytes"), [(None, 250_000), (CT, 310_000)])
 def test_tensors_that_are_carried_along_count(hf, source, tmp_path, format, max_bytes):
     file = source(tiny(vocab_size=640)) / "model.safetensors"
     save_file(load_file(file) | {"mtp.fc.weight": torch.ones(256, 256).bfloat16()}, file, {"format": "pt"})
-    hf.save(hf.quantize(file.parent, max_bytes=max_bytes, format=format), tmp_path / "out", format)
-    assert "mtp.fc.weight" in load_file(written := tmp_path / "out" / "model.safetensors")
-    assert 0.93 * max_bytes < written.stat().st_size <= max_bytes
+    save_file({"weight": torch.ones(5000)}, file.with_name("value_head.safetensors"))
+    hf.save(hf.quantize(file.parent, max_bytes=max_bytes, format=format), out := tmp_path / "out", format)
+    assert "mtp.fc.weight" in load_file(out / "model.safetensors") and (out / "value_head.safetensors").exists()
+    assert 0.93 * max_bytes < sum(each.stat().st_size for each in out.glob("*.safetensors")) <= max_bytes
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from mxquant.accuracy.distill import DistillSummary, distill_
 from mxquant.accuracy.gptq import gptq_
 from mxquant.formats import format_title
 from mxquant.hf import formats
+from mxquant.hf.folder import companions
 from mxquant.hf.folder.location import HUB_OPTIONS
 from mxquant.hf.folder.source import remember
 from mxquant.hf.models.destination import check_destination
@@ -98,9 +99,10 @@ def quantize(
         config: a config or a recipe, as for `quantize_`; by default `MXConfig()`. With a budget, only its
             `activation_dtype` and `hadamard` may be set.
         format: the format that `hf.save` will be given. A budget then chooses only what that format holds, and a
-            model that it cannot hold is refused before the long work.
+            model that it cannot hold is refused before a weight is read.
         bits: a budget. Formats are mixed for the least error at this many bits a weight, head and embedding included.
-        max_bytes: the same, for weights of this size in all.
+        max_bytes: the same, for files of weights of this size in all, with the tensors that are carried along. For GGUF
+            it is the size of the file.
         head: the element type of the output head and the embedding, or "dense". By default the config or the budget
             decides.
         skip: patterns for layers that stay dense: whole parts of a name, such as "down_proj" or "layers.0.*_proj", or
@@ -173,7 +175,16 @@ def _recipe_within_budget(source: SourceModel, options: FormatOptions, text: Tex
         return source.dense, source.batches(text, tokens.CHOOSING_TOKENS, length=tokens.CHOOSING_LENGTH)
 
     model = source.dense if source.checkpoint.is_packed else _empty(source)  # The first raises.
-    return options.recipe_within_budget(model, load, functools.partial(_check, source, options.format))
+    extra = 0 if formats.is_file(options.format) else _extra_weight_bytes(source)
+    return options.recipe_within_budget(model, load, lambda recipe: extra + _check(source, options.format, recipe))
+
+
+def _extra_weight_bytes(source: SourceModel) -> int:
+    """The size of the other files of weights that a saved folder takes along, such as a value head."""
+    if source.location.is_file:
+        return 0
+    files = companions.survey(source.location, {file.name for file in source.checkpoint.files})
+    return sum(source.location.sizes[name] or 0 for name in files.matching(("*.safetensors", "*.bin", "*.pt", "*.pth")))
 
 
 def _check(source: SourceModel, format: str | None, recipe: FqnToConfig) -> int:
