@@ -172,7 +172,8 @@ def _supported(
             return str(error)
         return None
 
-    options, reasons = list(options), {}
+    options = list(options)
+    reasons: dict[int, str] = {}
     for config in dict.fromkeys(config for some in options for config in some if config):
         users = [index for index, some in enumerate(options) if config in some]
         kinds = defaultdict(list)  # The same layer of each block is tried only once.

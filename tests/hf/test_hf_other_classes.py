@@ -33,6 +33,7 @@ def test_bare_weights_under_the_config_of_a_language_model(hf, transformers, tmp
     assert_same_hidden_states(transformers.AutoModel.from_pretrained(tmp_path / "out"), hf.load(tmp_path / "out"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_bare", [False, True])
 @pytest.mark.parametrize(
     ("kind", "dtype", "steps"),

@@ -28,7 +28,7 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 def groups_with_one_format(fqns: Collection[str], model: nn.Module) -> list[list[str]]:
     """Parameters' names, in the groups that servers give one format: a fused layer, or all the experts of a block."""
-    groups = defaultdict(list)
+    groups: dict[str, list[str]] = defaultdict(list)
     for siblings in sibling_groups(fqns, model):
         groups[siblings[0].partition(".experts.")[0]] += siblings
     return list(groups.values())

@@ -68,14 +68,15 @@ def readers(model: Any, layers: Collection[str]) -> list[Reader]:
 def _empty_models(model: Any) -> list[Any]:
     """On the meta device, each class beside the model's own that takes its config, or the config of its decoder."""
     configs = {type(config): config for config in (model.config.get_text_config(decoder=True), model.config)}
-    modules = [sys.modules.get(cls.__module__) for cls in type(model).__mro__ if issubclass(cls, PreTrainedModel)]
-    members = [type(model), *(member for module in modules if module for member in list(vars(module).values()))]
-    classes = dict.fromkeys(cls for cls in members if isinstance(cls, type) and issubclass(cls, PreTrainedModel))
+    own_class: Any = type(model)
+    modules = [sys.modules.get(cls.__module__) for cls in own_class.__mro__ if issubclass(cls, PreTrainedModel)]
+    members = [own_class, *(member for module in modules if module for member in list(vars(module).values()))]
+    classes: Any = dict.fromkeys(cls for cls in members if isinstance(cls, type) and issubclass(cls, PreTrainedModel))
     models, verbosity = [], logging.get_verbosity()
     logging.set_verbosity_error()  # Some classes give advice about the config as they are built.
     try:
         for cls in classes:
-            config = model.config if cls is type(model) else configs.get(cls.config_class)
+            config = model.config if cls is own_class else configs.get(cls.config_class)
             # A class that cannot be built from this config cannot open the checkpoint either.
             with contextlib.suppress(Exception), torch.device("meta"), meta_device_safe_creation_ops():
                 models += [] if config is None else [cls(copy.deepcopy(config))]
