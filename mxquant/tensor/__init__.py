@@ -1,7 +1,7 @@
 """MXTensor. `mxtensor` defines the class, and importing each of the other modules registers its share of the ops."""
 
 from mxquant import _listeners
-from mxquant.tensor import attention, calls, copies, fallback, frozen, products, views, writes  # noqa: F401
+from mxquant.tensor import attention, calls, convolution, copies, fallback, frozen, products, views, writes  # noqa: F401
 from mxquant.tensor.decoded import DecodedView
 from mxquant.tensor.dispatch import packed_only
 from mxquant.tensor.integrations import offloading, sharding, torchscript  # noqa: F401

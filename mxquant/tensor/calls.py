@@ -1,5 +1,6 @@
 """Products and views as Python calls them, above autograd: autocast, and frozen weights."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxquant import _torch_private
-from mxquant.tensor.dispatch import overrides
-from mxquant.tensor.layers import call_layer
+from mxquant.tensor.convolution import call_convolution, trace_convolution
+from mxquant.tensor.dispatch import FUNCTION_HANDLERS, overrides
+from mxquant.tensor.layers import call_layer, needs_scales_per_sample, round_each_sample
 from mxquant.tensor.mxtensor import MXTensor
 
 
@@ -29,22 +31,23 @@ def _detach_frozen(x: Any) -> Any:
 
 
 def _product_function(*functions: Any) -> Callable[[Callable[..., Tensor]], None]:
-    """Like `overrides`, and applies autocast to the dense operands only: torch's would copy the weight on each call."""
+    """Like `overrides`, for a handler that takes its arguments by position and after `_with_autocast`."""
+    return lambda handler: FUNCTION_HANDLERS.update(
+        dict.fromkeys(functions, functools.partial(_with_autocast, handler))
+    )
 
-    def register(handler: Callable[..., Tensor]) -> None:
-        @overrides(*functions)
-        def call(func: Any, *args: Any, **kwargs: Any) -> Tensor:
-            if kwargs:
-                return call_detached(func, *args, **kwargs)
-            if not _torch_private.any_autocast_enabled():
-                return handler(func, *args)
-            if sum(isinstance(x, MXTensor) for x in args) > 1:
-                return call_detached(func, *args)
-            operands = [autocast_dense(x) for x in args]
-            with _torch_private.no_autocast():
-                return handler(func, *operands)
 
-    return register
+def _with_autocast(handler: Callable[..., Tensor], func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Call `handler` with autocast applied to the dense operands only: torch's would copy the weight on each call."""
+    if kwargs:
+        return call_detached(func, *args, **kwargs)
+    if not _torch_private.any_autocast_enabled():
+        return handler(func, *args)
+    if sum(isinstance(x, MXTensor) for x in args) > 1:
+        return call_detached(func, *args)
+    operands = [autocast_dense(x) for x in args]
+    with _torch_private.no_autocast():
+        return handler(func, *operands)
 
 
 def autocast_dense(x: Any) -> Any:
@@ -67,6 +70,34 @@ def _linear(func: Any, x: Tensor, weight: MXTensor, bias: Any = None) -> Tensor:
 def _addmm(func: Any, bias: Tensor, x: Tensor, weight: MXTensor) -> Tensor:
     out = call_layer(x, weight, bias, 0) if bias is not None and x.dim() == 2 else None
     return call_detached(func, bias, x, weight) if out is None else out
+
+
+_CONVOLUTION_RANKS = {F.conv1d: 3, F.conv2d: 4, F.conv3d: 5}
+
+
+@overrides(*_CONVOLUTION_RANKS)
+def _convolution(
+    func: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    return _with_autocast(_convolve, func, input, weight, bias, stride, padding, dilation, groups)
+
+
+def _convolve(func: Any, x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
+    if torch.jit.is_tracing() and not isinstance(options[1], str):  # With a named padding, torch records another op.
+        return trace_convolution(x, weight, bias, *options)
+    if isinstance(weight, MXTensor) and weight.axis == 1 and weight.dim() == _CONVOLUTION_RANKS[func]:
+        if (out := call_convolution(x, weight, bias, *options)) is not None:
+            return out
+        if needs_scales_per_sample(weight):
+            x, weight = round_each_sample(x, weight, x.dim() - weight.dim() + 1)
+    return call_detached(func, x, weight, bias, *options)
 
 
 _product_function(torch.mm, Tensor.mm, torch.bmm, Tensor.bmm)(call_detached)

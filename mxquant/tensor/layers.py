@@ -14,12 +14,12 @@ from mxquant.tensor.mxtensor import MXTensor, assemble
 from mxquant.tensor.products import is_fusable_bias
 from mxquant.tensor.simulation import SHARED_SCALES, straight_through
 
-_BIAS_TYPES = (type(None), Tensor, nn.Parameter)
+BIAS_TYPES = (type(None), Tensor, nn.Parameter)
 
 
 def call_layer(x: Any, weight: Any, bias: Any, summed: int) -> Tensor | None:
     """x times a frozen weight, summed over its dimension `summed`, plus bias. None if the call needs torch's way."""
-    if type(x) is not Tensor or type(weight) is not MXTensor or type(bias) not in _BIAS_TYPES or weight.axis != summed:
+    if type(x) is not Tensor or type(weight) is not MXTensor or type(bias) not in BIAS_TYPES or weight.axis != summed:
         return None
     if recorded := torch.is_grad_enabled():
         if weight.requires_grad:
@@ -38,19 +38,26 @@ def call_layer(x: Any, weight: Any, bias: Any, summed: int) -> Tensor | None:
         if not fusable or torch.jit.is_tracing():
             return None
         if is_transformed():
-            return _with_scales_per_sample(x, weight, bias)
+            if not needs_scales_per_sample(weight):
+                return None
+            x, weight = round_each_sample(x, weight, x.dim() - 1)
+            return F.linear(x, weight if summed else weight.T, bias)
         with torch.no_grad() if recorded else contextlib.nullcontext():
             out = ops.linear(x, weight.packed, bias, weight.activations)
     # Both ways record the same node, since checkpointing may repeat a profiled forward pass without the profiler.
     return _record(x, bias, (weight, out)) if recorded else out
 
 
-def _with_scales_per_sample(x: Tensor, weight: MXTensor, bias: Tensor | None) -> Tensor | None:
-    """The layer's output, if its inputs share a scale. torch's vmap would join all samples under one such scale."""
-    if weight.activations is None or weight.activations.scale_type not in SHARED_SCALES:
-        return None
-    rounded = straight_through(x, weight.activations, False, x.dim() - 1)
-    return F.linear(rounded, assemble(weight.packed, weight.dtype, 1, None), bias)
+def needs_scales_per_sample(weight: MXTensor) -> bool:
+    """Whether the weight's inputs share a scale under a transform. torch's vmap would give all samples one scale."""
+    return weight.activations is not None and weight.activations.scale_type in SHARED_SCALES and is_transformed()
+
+
+def round_each_sample(x: Tensor, weight: MXTensor, axis: int) -> tuple[Tensor, MXTensor]:
+    """x rounded along `axis` as the weight would round it, and the same weight without that rounding."""
+    assert weight.activations is not None
+    rounded = straight_through(x, weight.activations, False, axis)
+    return rounded, assemble(weight.packed, weight.dtype, weight.axis, None, weight.shape, weight.stride())
 
 
 class _LayerGradient(torch.autograd.Function):

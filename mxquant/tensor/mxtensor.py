@@ -56,6 +56,7 @@ class MXTensor(TorchAOBaseTensor):
     _scale: Tensor  # as ops take it
     _length: int
     _layer: Any = None  # the ops.Layer of its last layer call
+    _matrix: Any = None  # a convolution's weight as a 2-D MXTensor over the same memory, from its last call
     _borrows_scale = False  # set on a view if values outside it depend on its row or tensor scale
     _takes_scale = False  # lets a distributed checkpoint overwrite such a scale, since all its pieces bring the same
     _is_view_in_graph = False  # set on a view that is made while torch.compile functionalizes a graph

@@ -90,7 +90,7 @@ def _set_data(func: Any, t: MXTensor, value: Tensor) -> None:
     if isinstance(value, MXTensor):
         func(t, value)
         t.qdata, t._scale, t.tensor_scale, t.format, t._length = value.packed
-        t._layer = None
+        t._layer = t._matrix = None
         t.axis, t.activations, t._borrows_scale = value.axis, value.activations, value._borrows_scale
     elif type(value) in (Tensor, nn.Parameter) and value.shape != t.shape and isinstance(t, nn.Parameter):
         # transformers resizes an embedding this way. Quantizing it would round the old rows a second time.

@@ -61,7 +61,7 @@ READS = {
     "out": lambda t: torch.neg(t, out=torch.empty(0)),
     "into dense": lambda t: torch.ones(4, 70).add_(t),
     "foreach": lambda t: torch._foreach_norm([t, t[0]]),
-    "convolution": lambda t: F.conv1d(torch.ones(1, 70, 2), t[..., None]),
+    "transposed convolution": lambda t: F.conv_transpose1d(torch.ones(1, len(t), 2), t[..., None]),
 }
 
 

@@ -1,0 +1,186 @@
+"""Convolutions whose weight is packed in blocks along its input channels.
+
+The parts of such a weight are `[outputs, *kernel, bytes]`, which is torch's channels-last order. So the work is done in
+that order, and the result then gets the memory format that a dense weight would have given it.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxquant import _torch_private, ops
+from mxquant.formats import Format, Packed, check_dense
+from mxquant.tensor.dispatch import implements
+from mxquant.tensor.layers import BIAS_TYPES, call_layer
+from mxquant.tensor.mxtensor import MXTensor, assemble, to_dense
+from mxquant.tensor.products import is_fusable_bias
+from mxquant.tensor.simulation import SHARED_SCALES
+
+aten = torch.ops.aten
+
+
+class Window(NamedTuple):
+    """How a convolution's kernel moves along one spatial dimension."""
+
+    size: int
+    stride: int
+    before: int  # zeros added in front of the input
+    after: int
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+    def positions(self, length: int) -> int:
+        return (self.before + length + self.after - self.span) // self.stride + 1
+
+
+def windows(kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Window]:
+    """A window for each spatial dimension, from arguments in any form that `F.conv2d` takes. Empty if they are bad."""
+    stride, dilation = _for_each(stride, kernel), _for_each(dilation, kernel)
+    before = after = _for_each(0 if isinstance(padding, str) else padding, kernel)
+    if {len(stride), len(before), len(dilation)} != {len(kernel)} or min(*stride, *dilation) < 1 or min(before) < 0:
+        return []
+    if padding == "same":
+        totals = [step * (size - 1) for size, step in zip(kernel, dilation, strict=True)]
+        before, after = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return list(map(Window, kernel, stride, before, after, dilation))
+
+
+def _for_each(value: Any, kernel: Sequence[int]) -> list[int]:
+    values = list(value) if isinstance(value, tuple | list) else [value]
+    return values * len(kernel) if len(values) == 1 else values
+
+
+def patches(x: Tensor, moves: Sequence[Window]) -> Tensor:
+    """The values that each output of a convolution reads from batched x: `[batch, *positions, kernel x channels]`."""
+    x = x.movedim(1, -1)
+    if any(move.before or move.after for move in moves):
+        x = F.pad(x, [0, 0, *(zeros for move in reversed(moves) for zeros in (move.before, move.after))])
+    if all(move.size == move.stride == 1 for move in moves):
+        return x
+    for dim, move in enumerate(moves, 1):
+        x = x.unfold(dim, move.span, move.stride)
+        x = x if move.dilation == 1 else x[..., :: move.dilation]
+    return x.movedim(len(moves) + 1, -1).flatten(len(moves) + 1)
+
+
+def _has_packed_form(weight: Tensor, transposed: bool) -> bool:
+    return isinstance(weight, MXTensor) and weight.axis == 1 and weight.dim() > 2 and not transposed
+
+
+@implements(aten.convolution.default, "aten::_convolution")
+def _convolution(func: Any, x: Tensor, weight: MXTensor, bias: Tensor | None, *options: Any) -> Tensor:
+    stride, padding, dilation, transposed, _, groups = options[:6]
+    if not _has_packed_form(weight, transposed):
+        return NotImplemented
+    check_dense("the input", x)
+    x, bias = to_dense(x), None if bias is None else to_dense(bias)
+    moves = windows(weight.shape[2:], stride, padding, dilation)
+    if groups == 1 and _suits_matrix_product(x, weight, bias, moves):
+        out = ops.linear(patches(x, moves), _as_matrix(weight.packed), bias, weight.activations)
+    else:  # torch also reports bad arguments.
+        values = ops.dequantize(weight.packed, x.dtype).movedim(-1, 1)
+        with _torch_private.no_autocast():
+            out = aten.convolution.default(_rounded(x, weight.activations), values, bias, *options[:6]).movedim(1, -1)
+    return _in_torchs_format(out, x, weight)
+
+
+def call_convolution(
+    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any
+) -> Tensor | None:
+    """The shortcut past the dispatcher for a convolution that needs no gradient. None if the call needs torch's way."""
+    if type(x) is not Tensor or type(weight) is not MXTensor or type(bias) not in BIAS_TYPES or groups != 1:
+        return None
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)):
+        return None
+    plain = x.is_cpu and x.layout == torch.strided and _torch_private.can_bypass_dispatcher()
+    if not plain or isinstance(padding, str):
+        return None
+    if not _suits_matrix_product(x, weight, bias, moves := windows(weight.shape[2:], stride, padding, dilation)):
+        return None
+    matrix = weight._matrix
+    if matrix is None or _addresses(matrix) != _addresses(weight):
+        matrix = weight._matrix = assemble(_as_matrix(weight.packed), weight.dtype, 1, weight.activations)
+    out = call_layer(patches(x, moves), matrix, bias, 1)
+    return None if out is None else _in_torchs_format(out, x, weight)
+
+
+def trace_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """The op that TorchScript records. torch calls it inside `aten.convolution`, which our handler replaces."""
+    if x.dim() < weight.dim():
+        return trace_convolution(x.unsqueeze(0), weight, bias, *options).squeeze(0)
+    stride, padding, dilation, extra = (_for_each(value, weight.shape[2:]) for value in (*options[:3], 0))
+    flags = False, False, True, True  # for cuDNN
+    return _torch_private.convolution(x, weight, bias, stride, padding, dilation, False, extra, options[3], *flags)
+
+
+def _addresses(weight: MXTensor) -> list[int]:
+    return [part.data_ptr() for part in weight._parts()]
+
+
+@implements(aten.convolution_backward.default)
+def _convolution_backward(func: Any, grad: Tensor, x: Tensor, weight: MXTensor, *options: Any) -> Any:
+    *_, transposed, _, _, (_, of_weight, _) = options
+    if not _has_packed_form(weight, transposed):
+        return NotImplemented
+    # The gradient passes straight through the rounding, so that of the weight is taken at the rounded input.
+    x = _rounded(to_dense(x), weight.activations if of_weight else None)
+    # If this were the forward pass's call of dequantize, torch.compile would keep that result until now.
+    return func(to_dense(grad), x, weight.dequantize(grad.dtype), *options)
+
+
+def _rounded(x: Tensor, activations: Format | None) -> Tensor:
+    if activations is None or x.dim() < 2:
+        return x
+    return ops.dequantize(ops.cast(x.movedim(1, -1), activations), x.dtype).movedim(-1, 1)
+
+
+def _suits_matrix_product(x: Tensor, weight: MXTensor, bias: Tensor | None, moves: list[Window]) -> bool:
+    """Whether to multiply the input's patches by the packed weight, and not to dequantize it for torch's kernels."""
+    outputs, inputs, *kernel = weight.shape
+    if not moves or x.dim() != weight.dim() or x.size(1) != inputs or not weight.numel():
+        return False
+    positions = [move.positions(length) for move, length in zip(moves, x.shape[2:], strict=True)]
+    if any(size < 1 for size in (*positions, *x.shape[2:])) or not (bias is None or is_fusable_bias(bias, x, outputs)):
+        return False
+    format, activations = weight.format, weight.activations
+    if activations and activations.scale_type in SHARED_SCALES and any(move[:2] != (1, 1) for move in moves):
+        return False  # That scale comes from the whole input, and the patches may leave out its largest value.
+    if math.prod(kernel) == 1:
+        return True
+    # The blocks of all kernel positions must join into one row. Then the smaller temporary is also the faster way.
+    joins = not (inputs % format.block_size or format.row_scaled or format.rowwise)
+    return joins and x.is_cpu and _torch_private.is_plain(x) and len(x) * math.prod(positions) <= outputs
+
+
+def _as_matrix(weight: Packed) -> Packed:
+    """The weight with one row for each output channel."""
+    length = math.prod(weight.shape[1:])
+    return weight.map_rows(lambda part: part.flatten(1))._replace(length=length)
+
+
+def _is_channels_last(t: Tensor) -> bool:
+    """Whether this operand makes torch give a channels-last result, which a 1-D convolution never has."""
+    batch, channels, *spatial = t.stride()
+    order = batch, *spatial, channels
+    return t.dim() > 3 and channels < spatial[-1] and all(a >= b for a, b in itertools.pairwise(order))
+
+
+def _in_torchs_format(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """`out`, which is `[batch, *positions, channels]`, in the shape and memory format that torch would return."""
+    if _is_channels_last(x) or _is_channels_last(weight):
+        return out.contiguous().movedim(-1, 1)
+    batch, *positions, channels = out.shape
+    if out.is_cpu and out.dtype == torch.float32 and _torch_private.is_plain(out) and out.is_contiguous() and batch:
+        # torch's channel shuffle transposes float32 up to ten times as fast as its copy does. Each sample is passed
+        # as one pixel, with a group of channels for each position.
+        pixels = out.view(batch, 1, 1, -1).movedim(-1, 1)
+        return F.channel_shuffle(pixels, math.prod(positions)).view(batch, channels, *positions)
+    return out.movedim(-1, 1).contiguous()
