@@ -59,6 +59,10 @@ def convert(config: Any, model: nn.Module, filter_fn: FilterFn | None) -> Summar
 def _convert_weights(config: ConfigOrRecipe, model: nn.Module, filter_fn: FilterFn | None) -> Summary:
     chosen = plan(model, filter_fn, config)
     bytes_before = model_bytes(model)
+    for target in chosen.targets:
+        # In quantization-aware training, a LoRA adapter's update is part of the weight that was rounded.
+        if hasattr(target.module, "mx_merge_adapters"):
+            target.module.mx_merge_adapters()  # type: ignore[operator]
     for group in cast_groups(chosen.targets):
         for target, weight in zip(group, cast_group(group), strict=True):
             install([target, *target.tied], weight)

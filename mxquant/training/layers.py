@@ -75,6 +75,11 @@ class Layer(_Switched):
         assert self.mx_config.forward is not None
         return gradients.rounded(*self.operands(name, weight), self.mx_axes[name], self.mx_config.forward)
 
+    def mx_merge_adapters(self) -> None:
+        """`quantize_` calls this before it casts the layer's weights."""
+        for adapter in unmerged_adapters(self):
+            adapter.merge()
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         is_packing = isinstance(param, MXTensor) and name in self.mx_axes
         if is_packing and unmerged_adapters(self):

@@ -8,7 +8,7 @@ import torch
 from helpers import assert_same_bits, relative_error, with_lora
 from tiny_models import IDS, logits, packed, snapshot, tiny
 
-from mxquant import MXConfig, MXTrainingConfig, quantize_
+from mxquant import MXConfig, MXTrainingConfig, gptq_, quantize_
 
 MXFP4, NVFP4 = MXConfig(), MXConfig(round_scales_to_power_of_2=False)
 
@@ -111,8 +111,7 @@ def test_disabling_unloading_copying_and_pickling(peft):
 def test_packing_before_the_merge(peft):
     expected = train(model := with_lora(peft, aware(small(), NVFP4), target_modules=["v_proj"]))
     with pytest.raises(ValueError, match="merge_adapter"):
-        quantize_(model, NVFP4)
-    model.merge_adapter()
+        gptq_(copy.deepcopy(model), NVFP4, [IDS])
     quantize_(model, NVFP4)
     assert len(packed(model)) == 7
     assert_same_bits(logits(model), expected)
