@@ -89,7 +89,9 @@ class ModelState(TorchFunctionMode):
             self._empty = [x for x in objects if isinstance(x, _MUTABLE) and not x]  # Most are tables of hooks.
             self._generators = [(x, x.get_state()) for x in objects if isinstance(x, torch.Generator)]
             self._storages = storages(objects)
-            self._buffers = [_SavedTensor(x) for x in model.buffers() if x.layout == torch.strided and not x.is_meta]
+            self._saved_buffers = [
+                _SavedTensor(x) for x in model.buffers() if x.layout == torch.strided and not x.is_meta
+            ]
         self._written: dict[int, _SavedTensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,7 +112,7 @@ class ModelState(TorchFunctionMode):
 
     def restore(self) -> None:
         with no_torch_function():
-            for saved in *reversed(self._written.values()), *self._buffers:
+            for saved in *reversed(self._written.values()), *self._saved_buffers:
                 saved.restore()
         self._written.clear()
         for generator, state in self._generators:

@@ -15,6 +15,8 @@ from types import CodeType
 
 from torch import nn
 
+from mxquant._torch_private import CHILDREN
+
 # What an expression may evaluate to. Each member is a module, an `_Items`, or another object that stands for one
 # unknown value.
 _Values = frozenset[Hashable]
@@ -35,7 +37,7 @@ def _methods(parent: nn.Module) -> Iterator[ast.FunctionDef]:
     for cls in type(parent).__mro__:
         for name, member in vars(cls).items():
             code = getattr(inspect.unwrap(member), "__code__", None) if inspect.isfunction(member) else None
-            if code and name != "__init__" and parent._modules.keys() & code.co_names:
+            if code and name != "__init__" and getattr(parent, CHILDREN).keys() & code.co_names:
                 yield from _parse(code)
 
 
@@ -167,5 +169,5 @@ def _items(values: _Values) -> list[_Values]:
 
 def _member(value: Hashable, key: str) -> Hashable:
     """A module's child; or else a pair that stands for this attribute or item of the value."""
-    child = value._modules.get(key) if isinstance(value, nn.Module) else None
+    child = getattr(value, CHILDREN).get(key) if isinstance(value, nn.Module) else None
     return (value, key) if child is None else child

@@ -153,7 +153,8 @@ def test_a_prompt_cannot_spell_a_control_token(transformers, mxquant, calls, tmp
     assert [token for token in attacked if token in control] == [token for token in plain if token in control]
     assert attack in tokenizer.decode(attacked)
     if not options:
-        usual = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], add_generation_prompt=True)
+        loaded = transformers.AutoTokenizer.from_pretrained(tmp_path)
+        usual = loaded.apply_chat_template([{"role": "user", "content": "a"}], add_generation_prompt=True)
         assert plain == usual["input_ids"]
 
 
