@@ -1,10 +1,12 @@
-"""Quantized layers beside dense ones and ggml: python benchmarks/linear.py [rows] [formats] [shapes] [overhead]
+"""Quantized layers beside dense ones and ggml: python benchmarks/linear.py [PART ...]
 
+The parts are targets, rows, formats, shapes and overhead.
 ggml comes from `pip install --no-deps llama-cpp-python`, which builds it for this machine.
 """
 
 import argparse
 import copy
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -26,6 +28,16 @@ SHAPES = {
     "gpt-oss": [(512, 2880), (4096, 2880), (2880, 4096), (5760, 2880), (2880, 2880)],
 }
 
+# The formats that the CPU kernels multiply as integers.
+INTEGER_FORMATS = {
+    "MXFP4": MXConfig(),
+    "NVFP4": MXConfig(round_scales_to_power_of_2=False),
+    "MXFP6": MXConfig(elem_dtype="fp6_e2m3"),
+    "MXINT8": MXConfig(elem_dtype="int8"),
+}
+
+Row = list[object]
+
 
 def in_turns(x: torch.Tensor, weights: list[torch.Tensor]) -> Callable[[], torch.Tensor]:
     turns = itertools.cycle(weights)
@@ -36,6 +48,45 @@ def uncached(make: Callable[..., torch.Tensor], *args: object) -> list[torch.Ten
     """Enough copies that a weight has left the caches when its turn comes again, as in a model."""
     first = make(*args)
     return [first, *(make(*args) for _ in range((256 << 20) // first.nbytes))]
+
+
+def few_rows(outputs: int, inputs: int) -> Iterator[Row]:
+    dense, large = torch.randn(outputs, inputs) * 0.02, torch.ones(64 << 20)
+    weights = {name: uncached(quantize_weight, dense, config) for name, config in INTEGER_FORMATS.items()}
+    contenders = {"sum": large.sum}
+    for name, count in itertools.product(weights, (1, 4, 8)):
+        contenders[f"{name} {count}"] = in_turns(torch.randn(count, inputs), weights[name])
+    times, size = race(contenders, 21, 0.015), f"{outputs} x {inputs}"
+    bandwidth = large.nbytes / times["sum"]
+    shares = (copies[0].nbytes / times[f"{name} 1"] / bandwidth for name, copies in weights.items())
+    yield [f"{size}, one row: share of `torch.sum`'s {bandwidth / 1e9:.0f} GB/s", *shares, "0.85; MXFP6 0.7"]
+    for count, target in (4, 1.7), (8, 3.2):
+        ratios = (times[f"{name} {count}"] / times[f"{name} 1"] for name in weights)
+        yield [f"{size}, {count} rows: time over one row", *ratios, f"at most {target}"]
+
+
+def many_rows() -> Iterator[Row]:
+    dense, x = torch.randn(3072, 768) * 0.02, torch.randn(1024, 768)
+    cases = {
+        "bfloat16": (torch.bfloat16, None, "0.95"),
+        "float32": (torch.float32, None, "0.75"),
+        "int8": (torch.float32, "int8", "1.35; NVFP4 1.1"),
+    }
+    contenders = {"float32": in_turns(x, [dense]), "bfloat16": in_turns(x.bfloat16(), [dense.bfloat16()])}
+    for (name, config), (case, (dtype, activations, _)) in itertools.product(INTEGER_FORMATS.items(), cases.items()):
+        weight = quantize_weight(dense.to(dtype), dataclasses.replace(config, activation_dtype=activations))
+        contenders[f"{name} {case}"] = in_turns(x.to(dtype), [weight])
+    times = race(contenders, 15)
+    best = min("float32", "bfloat16", key=times.__getitem__)
+    for case, (*_, target) in cases.items():
+        speeds = (times[best] / times[f"{name} {case}"] for name in INTEGER_FORMATS)
+        yield [f"3072 x 768, 1024 rows of {case}: speed over dense {best}", *speeds, target]
+
+
+def targets() -> None:
+    """The ratios that the kernels are tuned for. A few rows meet weights that are out of cache."""
+    ratios = itertools.chain(few_rows(8192, 2048), few_rows(2560, 960), many_rows())
+    print_table(["", *INTEGER_FORMATS, "target"], ratios)
 
 
 def rows(counts: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 128, 512)) -> None:
@@ -79,7 +130,7 @@ def formats() -> None:
 
 
 def shapes(counts: tuple[int, ...] = (1, 2, 7, 9, 32, 128, 512, 2048)) -> None:
-    def speedups() -> Iterator[list[object]]:
+    def speedups() -> Iterator[Row]:
         for model, sizes in SHAPES.items():
             for size in sizes:
                 dense = torch.randn(size) * 0.02
@@ -108,7 +159,7 @@ def overhead() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rows, formats, shapes, overhead)}
+    parts = {part.__name__: part for part in (targets, rows, formats, shapes, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     print(machine())

@@ -1,42 +1,47 @@
-// What the matmul's paths share: scales for integer activations, and e2m1 weights as small integers.
+// The activations of a matmul, stored to match the quads of weight_reader.h, and their products with those.
+//
+// IntegerActivations and FloatActivations have these members:
+// - kRoundsToInt8 says whether prepare() itself rounds to a format for which is_int8() holds;
+// - prepare(first, rows, floats) stores some rows, or returns false if one is out of range. Each is zero-padded to
+//   staged_length(), and all together to a multiple of kStagedMultiple;
+// - at(step) points to the first row's Step, and the other rows follow it;
+// - Sums holds the sums of kLanes outputs for a row, and total(sums) makes one vector of them;
+// - Decoded is a WeightPart in the form that the products need;
+// - add_part<rows>() adds the products of one to the sums of a few rows.
 #pragma once
 
-#include "dequantize.h"
+#include "weight_reader.h"
+
+constexpr int kStagedMultiple = 32 * kLanes;
+
+// The format that activations are rounded to, if any, and its tensor scale.
+struct ActivationFormat {
+  const mxq_format* format;
+  float tensor_scale;
+
+  // Whether IntegerActivations rounds to it. Any other is rounded first, and then taken as 16-bit integers.
+  bool is_int8() const { return format && format->element == kInt8 && format->block_size <= 32; }
+};
 
 // Lanes whose block maximum is too far from 1 for the fast paths, where a scale or a product could leave float32's
 // range. NaN and Inf are among them.
 MXQ_INLINE I32 out_of_range(I32 amax) { return ((amax < as_int(0x1p-90f)) & (amax != 0)) | (amax > as_int(0x1p90f)); }
 
-// Activations times `multiplier` round to integers. A dot product of those with doubled e2m1 values, times `scale`,
-// is the true one.
-struct IntegerScale {
-  F32 multiplier, scale;
+template <class StepType>
+class ActivationSteps {
+ public:
+  using Step = StepType;
+
+  ActivationSteps(const Linear& call, const Blocks& b)
+      : rows_(call.rows), steps_(ceil_div(b.padded(), kStep)), x_(rows_ * steps_) {}
+
+  bool allocated() const { return x_; }
+  int64_t staged_length() const { return steps_ * kStep; }
+  MXQ_INLINE Step* at(int64_t step) const { return x_ + step * rows_; }
+
+ protected:
+  const int64_t rows_, steps_;
+
+ private:
+  const Scratch<Step> x_;
 };
-
-// For MXINT8 activations, whose elements are multiples of 1/64.
-MXQ_INLINE IntegerScale int8_scale(I32 amax, const ScaleRule& rule) {
-  const BlockScale<I32> block = e8m0_scale(amax, I32{}, rule);
-  return {amax != 0 ? block.multiplier * 64.f : F32{}, decode_e8m0(block.byte) * (0.5f / 64)};
-}
-
-// For unquantized activations: each block's maximum becomes `largest`.
-MXQ_INLINE IntegerScale int16_scale(I32 amax, float largest) {
-  return {amax != 0 ? largest / F32(amax) : F32{}, F32(amax) * (0.5f / largest)};
-}
-
-// Rounds to nearest. Adding 1.5 * 2^23 leaves the integer in the low bits of the mantissa.
-MXQ_INLINE I32 to_integer(F32 x) { return I32(x + 0x1.8p23f) - as_int(0x1.8p23f); }
-
-// Twice an e2m1 value is an integer from -12 to 12. Adding kWeightOffset makes it an unsigned byte, which is what
-// dot8 takes and what widens most cheaply. Sums start from -kWeightOffset * sum(x) to make up for it.
-constexpr int kWeightOffset = 12;
-
-MXQ_INLINE U8 weight_table() {
-  static constexpr int8_t kDoubled[kBytes] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  return byte_table(kDoubled) + kWeightOffset;
-}
-
-// The weights in the low nibbles of `packed`, or with `high` in the high ones.
-MXQ_INLINE U8 nibble_weights(U8 table, U8 packed, int high) {
-  return lookup(table, U8((U16(packed) >> (4 * high)) & 0x0F0F));
-}

@@ -7,4 +7,4 @@
 #include "linear.h"
 #include "rowwise.h"
 
-constexpr Kernels kKernels = {cast, dequantize, linear, grouped_linear, run_decoder, encode_rows, decode_rows};
+constexpr Kernels kKernels = {cast, dequantize, linear_as_team, grouped_linear, run_decoder, encode_rows, decode_rows};

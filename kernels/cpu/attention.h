@@ -5,7 +5,7 @@
 #pragma once
 
 #include "elementwise.h"
-#include "linear_float.h"
+#include "float_panels.h"
 
 // One key head of one sequence, with its queries.
 struct KeyHead {

@@ -19,7 +19,8 @@ struct Blocks {
         data(packed.data),
         scales(static_cast<uint8_t*>(packed.scales)) {}
 
-  bool ragged() const { return length != per_row * size; }
+  int64_t padded() const { return per_row * size; }  // a row's length with its padding
+  bool ragged() const { return length != padded(); }
   float row_scale(int64_t row) const { return load<float>(scales + row * sizeof(float)); }
 
   // Quicker than a call to memcpy.
@@ -54,7 +55,7 @@ struct Runs {
 // Memory that will be read next, in pieces of kPiece bytes that lie `pitch` apart. Fetching it a line at a time
 // between computations keeps memory and the vector units busy together.
 struct Ahead {
-  static constexpr uint32_t kPiece = 1024;
+  static constexpr uint32_t kPiece = 512;
   const void* start;
   int64_t pitch = kPiece;
 

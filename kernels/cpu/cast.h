@@ -33,6 +33,9 @@ class LargestFinite {
   I32 largest_ = {};
 };
 
+// Whether values reach the encoder without a rotation or a row scale.
+MXQ_INLINE bool is_encoded_as_is(const Blocks& b) { return !b.format.hadamard && b.format.scale_type != MXQ_SCALE_ROW; }
+
 // Hands blocks that were copied to `staged` on to the consumer, after what must come before encoding.
 template <class Consumer>
 void consume_staged(const Blocks& b, const float* signs, float* staged, const Runs& runs, Ahead next,
@@ -53,7 +56,7 @@ void consume_staged(const Blocks& b, const float* signs, float* staged, const Ru
 template <class T, class MakeConsumer>
 int32_t scan_rows(const mxq_context& context, const T* x, const Blocks& b, const float* signs, MakeConsumer make) {
   const int64_t per_chunk = kChunk / b.size;
-  const bool direct = !b.ragged() && !b.format.hadamard && b.format.scale_type != MXQ_SCALE_ROW;
+  const bool direct = !b.ragged() && is_encoded_as_is(b);
   return parallel(context, ceil_div(b.total, per_chunk), kChunk, [&](int64_t begin, int64_t end) {
     auto consume = make();
     alignas(64) float staged[kChunk];
@@ -72,6 +75,23 @@ int32_t scan_rows(const mxq_context& context, const T* x, const Blocks& b, const
     }
     return MXQ_OK;
   });
+}
+
+// Writes `height` values of kLanes columns, whose rows lie `pitch` apart, as rows: as floats, or as 16-bit values,
+// which move in pairs.
+template <class T, class Staged>
+MXQ_INLINE void stage_columns(const T* from, int64_t pitch, int64_t height, Staged* to) {
+  constexpr int kPerLane = 4 / sizeof(Staged);
+  for (int64_t i = 0; i < height; i += kPerLane * kLanes) {
+    I32 v[kLanes];
+    unroll<kLanes>([&](auto j) MXQ_LAMBDA {
+      const T* const row = from + (i + kPerLane * j) * pitch;
+      if constexpr (kPerLane == 1) v[j] = I32(load_floats(row));
+      if constexpr (kPerLane == 2) v[j] = widen(&row->bits) | I32(U32(widen(&row[pitch].bits)) << 16);
+    });
+    transpose(v);
+    unroll<kLanes>([&](auto j) MXQ_LAMBDA { store(to + j * height + i, v[j]); });
+  }
 }
 
 template <class T, class MakeConsumer>
@@ -96,17 +116,18 @@ int32_t scan_columns(const mxq_context& context, const mxq_dense& dense, const B
       }
       memset(copy + tile.height * pitch, 0, (height - tile.height) * pitch * sizeof(T));
       for (int64_t column = 0; column < tile.width; column += kLanes) {
-        for (int64_t i = 0; i < height; i += kLanes) {
-          F32 v[kLanes];
-          unroll<kLanes>([&](auto j) MXQ_LAMBDA { v[j] = load_floats(copy + (i + j) * pitch + column); });
-          transpose(v);
-          unroll<kLanes>([&](auto j) MXQ_LAMBDA { store(staged + j * height + i, v[j]); });
-        }
-        const int64_t next_row = column * following.height / tile.width;
+        const Ahead ahead = {next + column * following.height / tile.width * dense.inner,
+                             dense.inner * int64_t(sizeof(T))};
         const Runs runs = {(tile.row + column) * b.per_row + tile.start / b.size, blocks,
                            lesser<int64_t>(kLanes, tile.width - column), b.per_row};
-        consume_staged(b, signs, staged, runs, Ahead{next + next_row * dense.inner, dense.inner * int64_t(sizeof(T))},
-                       consume);
+        if (is_encoded_as_is(b) && runs.count == kLanes && height % (2 * kLanes) == 0) {
+          T* const rows = reinterpret_cast<T*>(staged);
+          stage_columns<T>(copy + column, pitch, height, rows);
+          consume(static_cast<const T*>(rows), runs, ahead);
+        } else {
+          stage_columns<T>(copy + column, pitch, height, staged);
+          consume_staged(b, signs, staged, runs, ahead, consume);
+        }
       }
     }
     return MXQ_OK;
@@ -123,18 +144,26 @@ int32_t scan(const mxq_context& context, const mxq_dense& x, const Blocks& b, co
   });
 }
 
-int32_t cast(const mxq_context& context, const mxq_dense& x, const mxq_packed& out, const mxq_rounding& rounding) {
-  const Blocks b(out, x.outer * x.inner, x.length);
-  float tensor_scale = 1;
-  if (b.format.scale_type == MXQ_SCALE_E4M3) {
-    int32_t amax = 0;
-    if (const int32_t status = scan(context, x, b, rounding.signs, [&] { return LargestFinite(b, &amax); }))
-      return status;
-    parallel(context, 1, 1, [&](int64_t, int64_t) {  // for its floating-point mode
-      tensor_scale = *out.tensor_scale = tensor_scale_for(as_float(amax), element(b.format.element));
-      return MXQ_OK;
-    });
-  }
+// The tensor scale of x, for a format with e4m3 scales.
+int32_t find_tensor_scale(const mxq_context& context, const mxq_dense& x, const Blocks& b, const float* signs,
+                          float* result) {
+  int32_t amax = 0;
+  MXQ_TRY(scan(context, x, b, signs, [&] { return LargestFinite(b, &amax); }));
+  // The loop is there for its floating-point mode.
+  return for_each(context, 1, 1,
+                  [&](int64_t) { *result = tensor_scale_for(as_float(amax), element(b.format.element)); });
+}
+
+// `cast` under a given tensor scale.
+int32_t encode_blocks(const mxq_context& context, const mxq_dense& x, const Blocks& b, const mxq_rounding& rounding,
+                      float tensor_scale) {
   expect_writes(b.data, b.total * b.stride);
   return scan(context, x, b, rounding.signs, [&] { return Encoder(b, rounding, tensor_scale); });
+}
+
+int32_t cast(const mxq_context& context, const mxq_dense& x, const mxq_packed& out, const mxq_rounding& rounding) {
+  const Blocks b(out, x.outer * x.inner, x.length);
+  if (b.format.scale_type != MXQ_SCALE_E4M3) return encode_blocks(context, x, b, rounding, 1);
+  MXQ_TRY(find_tensor_scale(context, x, b, rounding.signs, out.tensor_scale));
+  return encode_blocks(context, x, b, rounding, *out.tensor_scale);
 }

@@ -82,25 +82,12 @@ void decode_e2m1_to_bfloat16(const uint8_t* data, const uint8_t*, int64_t ahead,
   }
 }
 
-// decode_e8m0 in fewer steps: byte 255 shifts to Inf, and Inf * 0 is a NaN, though not the one that dequantize writes.
-MXQ_INLINE F32 e8m0_factor(I32 byte) {
-  const F32 factor = F32(greater(byte << 23, splat<I32>(1 << 22)));
-  return mul_add(factor, F32{}, factor);
-}
-
 class Decoder {
  public:
   Decoder(const Blocks& blocks, const float* tensor_scale)
       : blocks_(blocks),
         row_tensor_scales_(tensor_scale),
         tensor_scale_(tensor_scale && !blocks.format.rowwise ? *tensor_scale : 1.f) {}
-
-  // The tensor scale of rows[i % 4] in each lane i.
-  MXQ_INLINE F32 tensor_scales(const int64_t (&rows)[4]) const {
-    F32 scales = splat<F32>(tensor_scale_);
-    for (int i = 0; blocks_.format.rowwise && i < kLanes; ++i) scales[i] = row_tensor_scales_[rows[i % 4]];
-    return scales;
-  }
 
   // The factors of `count` blocks. `out` has room for a vector more. Not for the interleaved layout.
   MXQ_INLINE void factors(int64_t first, int64_t count, float* out) const {
@@ -114,8 +101,7 @@ class Decoder {
     });
   }
 
-  // The factors of `count` block scales, which are readable up to `end`. Each lane has its own tensor scale.
-  template <bool kAnyNan = false>
+  // The factors of `count` block scales, which are readable up to `end`.
   MXQ_INLINE void factors_of(const uint8_t* bytes, const uint8_t* end, int64_t count, F32 tensor_scales,
                              float* out) const {
     struct Bytes {
@@ -129,7 +115,7 @@ class Decoder {
       for (; i < count; i += kLanes) store(out + i, decode(widen(load_before<Bytes>(bytes + i, end).bytes)));
     };
     if (blocks_.format.scale_type == MXQ_SCALE_E8M0)
-      return convert([](I32 byte) MXQ_LAMBDA { return kAnyNan ? e8m0_factor(byte) : decode_e8m0(byte); });
+      return convert([](I32 byte) MXQ_LAMBDA { return decode_e8m0(byte); });
     convert([tensor_scales, reciprocal = blocks_.format.reciprocal](I32 byte)
                 MXQ_LAMBDA { return decode_e4m3(byte, tensor_scales, reciprocal); });
   }

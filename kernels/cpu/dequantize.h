@@ -60,7 +60,7 @@ template <class T>
 int32_t dequantize_columns(const mxq_context& context, const Decoder& decoder, const Blocks& b,
                            const mxq_dense& dense) {
   // As in scan_columns, a tile passes through a compact copy, so that memory sees long runs.
-  const ColumnTiles tiles(dense, 1024 / sizeof(T));
+  const ColumnTiles tiles(dense, Ahead::kPiece / sizeof(T));
   const int64_t pitch = tiles.width + 64 / sizeof(T);
   return parallel(context, tiles.count(), tiles.cost(), [&](int64_t begin, int64_t end) {
     const Scratch<T> copy(tiles.kHeight * pitch);

@@ -120,12 +120,13 @@ class Encoder {
     const int count = runs.blocks * runs.count, padded = ceil_div(count, kLanes) * kLanes;
     if (rule_.noise_mask) draw_scale_noise(runs);
     if (stochastic_) draw_element_noise(runs);
+    if (runs.count > 1) prefetch_output(runs);
     I32 largest = {}, tiny = {};
     for (int i = 0; i < padded; i += kLanes) {
       const I32 amax = block_maxima(x + i * b.size, b.size);
       BlockScale<I32> scale = choose_scale(amax, i);
       if (b.format.scale_rule == MXQ_SEARCH)
-        scale = ScaleSearch(x + i * b.size, b.size).best(scale, b.format, tensor_scale_);
+        scale = ScaleSearch(x, i * b.size, b.size, next).best(scale, b.format, tensor_scale_);
       store(maxima_ + i, amax);
       store(multipliers_ + i, scale.multiplier);
       const I8 bytes = narrow({scale.byte - 128, I32{}, I32{}, I32{}}) ^ -128;
@@ -193,6 +194,15 @@ class Encoder {
           store(to + i, random_bits(state, stream.key));
         index += count, to += count;
       }
+    }
+  }
+
+  // Short runs that lie far apart would each wait for memory in write_out().
+  void prefetch_output(const Runs& runs) const {
+    const Blocks& b = blocks_;
+    for (int64_t run = 0, first = runs.first; run < runs.count; ++run, first += runs.pitch) {
+      for (int64_t i = 0; i < runs.blocks * b.stride; i += 64) prefetch(b.data, first * b.stride + i);
+      prefetch(b.scales, first);
     }
   }
 

@@ -11,6 +11,7 @@ constexpr int kBytes = 32;
 #include "types.h"
 
 constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr bool kFastIntegerDots = true;
 
 using Raw = __m256i;
 
@@ -30,26 +31,42 @@ MXQ_INLINE F32 load_half(const uint16_t* from) { return _mm256_cvtph_ps(load<__m
 MXQ_INLINE void store_half(uint16_t* to, F32 x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 MXQ_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(Raw(table), Raw(index))); }
-MXQ_INLINE U8 spread(const uint8_t* from, U8 index) {
-  return lookup(U8(_mm256_broadcastsi128_si256(load<__m128i>(from))), index);
-}
-
 MXQ_INLINE F32 lookup(const float (&table)[16], I32 index) {
   return F32(U32(_mm256_permutevar8x32_ps(load<F32>(table), Raw(index))) | (U32(index & 8) << 28));
 }
 
+MXQ_INLINE U8 load_6_bits(const uint8_t* from) {
+  const U8 stream =
+      U8(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(from)), load<__m128i>(from + 12), 1));
+  // Each 16 bits get two codes, in bits 0 to 11 or 4 to 15. The factors move all of them to bits 4 to 15.
+  const U8 pairs = lookup(stream, U8(0x02010100 + 0x03030303 * I32{0, 1, 2, 3, 0, 1, 2, 3}));
+  const U16 top = U16(pairs) * U16(splat<I32>(0x10010));
+  return U8(((top >> 4) & 0xFF) | ((top >> 2) & 0xFF00));
+}
+
+template <int kBits>
+MXQ_INLINE U8 lookup_codes(const uint8_t (&table)[64], U8 codes) {
+  const auto entries = [&](int first) { return U8(_mm256_broadcastsi128_si256(load<__m128i>(table + first))); };
+  if (kBits == 4) return lookup(entries(0), codes & 15);
+  // The magnitude is looked up in two tables. A negative index gives zero, so the second counts only from code 16 on.
+  const U8 index = codes & 31, zero = splat<U8>(table[0]);
+  const U8 magnitude = lookup(entries(0) - zero, index) + lookup(entries(16) - entries(0), index - 16);
+  return U8(_mm256_sign_epi8(Raw(magnitude), Raw(U16(codes) << 2))) + zero;
+}
+
 // Keeps the compiler from regrouping a chain of integer sums into a tree, which needs more registers than there are.
-MXQ_INLINE I32 in_order(I32 sum) {
+template <class V>
+MXQ_INLINE V in_order(V sum) {
   asm("" : "+x"(sum));
   return sum;
 }
 
+using Partial = U16;
+
 MXQ_INLINE I32 dot16(I32 sum, I32 a, I32 b) { return in_order(sum + I32(_mm256_madd_epi16(Raw(a), Raw(b)))); }
-MXQ_INLINE I32 add_partials(I32 a, I32 b) { return in_order(I32(U16(a) + U16(b))); }
-MXQ_INLINE I32 dot8(I32 partial, I32 a, I32 b) {
-  return add_partials(partial, I32(_mm256_maddubs_epi16(Raw(a), Raw(b))));
-}
-MXQ_INLINE I32 finish8(I32 partial, int factor = 1) { return dot16(I32{}, partial, splat<I32>(factor * 0x10001)); }
+MXQ_INLINE Partial dot8(Partial sum, I32 a, I32 b) { return in_order(sum + U16(_mm256_maddubs_epi16(Raw(a), Raw(b)))); }
+MXQ_INLINE Partial dot8(Partial sum, I32 a, const int32_t* b) { return dot8(sum, a, splat<I32>(*b)); }
+MXQ_INLINE I32 finish8(Partial sum, int factor = 1) { return dot16(I32{}, I32(sum), splat<I32>(factor * 0x10001)); }
 
 #include "algorithms.h"
 

@@ -11,6 +11,7 @@ constexpr int kBytes = 64;
 #include "types.h"
 
 constexpr int kTileRows = 6, kTileVectors = 4;
+constexpr bool kFastIntegerDots = true;
 
 using Raw = __m512i;
 
@@ -31,17 +32,32 @@ MXQ_INLINE I8 narrow(I16 a, I16 b) {
 
 MXQ_INLINE F32 load_half(const uint16_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 MXQ_INLINE void store_half(uint16_t* to, F32 x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-MXQ_INLINE U8 spread(const uint8_t* from, U8 index) {
-  return U8(_mm512_permutexvar_epi8(Raw(index), _mm512_castsi256_si512(load<__m256i>(from))));
-}
 MXQ_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm512_shuffle_epi8(Raw(table), Raw(index))); }
 MXQ_INLINE F32 lookup(const float (&table)[16], I32 index) {
   return _mm512_permutexvar_ps(Raw(index), load<F32>(table));
 }
+
+MXQ_INLINE U8 load_6_bits(const uint8_t* from) {
+  // Each 64 bits get six bytes, and each of their bytes then takes the bits from 0, 6, ... 42 on.
+  constexpr int64_t kSix = 0x0606060606060606, kFirst = 0x0505050403020100;
+  const Raw sixes = _mm512_permutexvar_epi8(kFirst + kSix * Raw{0, 1, 2, 3, 4, 5, 6, 7}, load<Raw>(from));
+  return U8(_mm512_multishift_epi64_epi8(_mm512_set1_epi64(0x2A241E18120C0600), sixes));
+}
+
+template <int kBits>
+MXQ_INLINE U8 lookup_codes(const uint8_t (&table)[64], U8 codes) {
+  return U8(_mm512_permutexvar_epi8(Raw(codes), load<Raw>(table)));
+}
+
+using Partial = I32;
+
 MXQ_INLINE I32 dot16(I32 sum, I32 a, I32 b) { return I32(_mm512_dpwssd_epi32(Raw(sum), Raw(a), Raw(b))); }
-MXQ_INLINE I32 dot8(I32 partial, I32 a, I32 b) { return I32(_mm512_dpbusd_epi32(Raw(partial), Raw(a), Raw(b))); }
-MXQ_INLINE I32 add_partials(I32 a, I32 b) { return a + b; }
-MXQ_INLINE I32 finish8(I32 partial, int factor = 1) { return partial * factor; }
+MXQ_INLINE Partial dot8(Partial sum, I32 a, I32 b) { return I32(_mm512_dpbusd_epi32(Raw(sum), Raw(a), Raw(b))); }
+MXQ_INLINE Partial dot8(Partial sum, I32 a, const int32_t* b) {
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(*b));  // GCC 12 would broadcast by another instruction
+  return sum;
+}
+MXQ_INLINE I32 finish8(Partial sum, int factor = 1) { return sum * factor; }
 
 #include "algorithms.h"
 

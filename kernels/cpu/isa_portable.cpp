@@ -11,6 +11,9 @@ constexpr int kBytes = 16;
 // The matmul keeps kTileRows x kTileVectors accumulators in registers.
 constexpr int kTileRows = 4, kTileVectors = 2;
 
+// Whether dot16 multiplies faster than mul_add. If not, many rows of activations are multiplied as float32.
+constexpr bool kFastIntegerDots = false;
+
 // Lane i of the result is lane(i).
 template <class V, class Lane>
 MXQ_INLINE V each(Lane lane) {
@@ -49,11 +52,6 @@ MXQ_INLINE void store_half(uint16_t* to, F32 x) {
   for (int i = 0; i < kLanes; ++i) to[i] = half[i];
 }
 
-// from[index[i]], for indices below kBytes / 2. It may read kBytes bytes.
-MXQ_INLINE U8 spread(const uint8_t* from, U8 index) {
-  return each<U8>([&](int i) { return from[index[i]]; });
-}
-
 // table[index[i]], for indices below 16. The byte table repeats every 16 bytes; the float table's second half is
 // its first, negated.
 MXQ_INLINE U8 lookup(U8 table, U8 index) {
@@ -64,23 +62,40 @@ MXQ_INLINE F32 lookup(const float (&table)[16], I32 index) {
   return each<F32>([&](int i) { return table[index[i]]; });
 }
 
+// The next two work a byte at a time. Inlining them would only lengthen the build.
+
+// A byte for each code of a little-endian stream of 6-bit ones, with anything in its upper two bits. It may read kBytes
+// bytes.
+__attribute__((noinline)) U8 load_6_bits(const uint8_t* from) {
+  return each<U8>([&](int i) { return (from[i * 6 / 8] | from[i * 6 / 8 + 1] << 8) >> (i * 6 % 8); });
+}
+
+// The table's entry for the low kBits of each byte. The table repeats after 2^kBits entries. Codes that differ only
+// in their top bit, the sign, have entries equally far above and below table[0].
+template <int kBits>
+__attribute__((noinline)) U8 lookup_codes(const uint8_t (&table)[64], U8 codes) {
+  return each<U8>([&](int i) { return table[codes[i] % 64]; });
+}
+
 // Adds the dot product of each lane's two signed 16-bit halves.
 MXQ_INLINE I32 dot16(I32 sum, I32 a, I32 b) {
   const auto low = [](I32 v) { return I32(U32(v) << 16) >> 16; };
   return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
 }
 
-// Adds the dot product of each lane's four bytes, unsigned in `a` and signed in `b`, to a partial sum. Only zero,
-// add_partials() and finish8() know what one looks like: it may be two wrapping 16-bit sums, of two bytes each.
-MXQ_INLINE I32 dot8(I32 partial, I32 a, I32 b) {
-  const U16 even = (U16(a) & 0xFF) * U16(I16(U16(b) << 8) >> 8), odd = (U16(a) >> 8) * U16(I16(b) >> 8);
-  return I32(U16(partial) + even + odd);
+// dot8's sums. They are either I32, or two wrapping 16-bit sums in each lane, of two bytes' products each.
+using Partial = U16;
+
+// Adds the dot product of each lane's four bytes, unsigned in `a` and signed in `b`.
+MXQ_INLINE Partial dot8(Partial sum, I32 a, I32 b) {
+  return sum + (U16(a) & 0xFF) * U16(I16(U16(b) << 8) >> 8) + (U16(a) >> 8) * U16(I16(b) >> 8);
 }
 
-MXQ_INLINE I32 add_partials(I32 a, I32 b) { return I32(U16(a) + U16(b)); }
+// The same with one word from memory in each lane of `b`.
+MXQ_INLINE Partial dot8(Partial sum, I32 a, const int32_t* b) { return dot8(sum, a, splat<I32>(*b)); }
 
 // A partial sum's value, times a factor of at most 256.
-MXQ_INLINE I32 finish8(I32 partial, int factor = 1) { return dot16(I32{}, partial, splat<I32>(factor * 0x10001)); }
+MXQ_INLINE I32 finish8(Partial sum, int factor = 1) { return dot16(I32{}, I32(sum), splat<I32>(factor * 0x10001)); }
 
 #include "algorithms.h"
 

@@ -1,103 +1,119 @@
-// What the matmul's paths for very few rows of activations share. That is decoding, where each weight is read once.
-//
-// A core fetches several distant runs of memory faster than a single one, so a path's dot() multiplies four weight rows
-// from different parts of the matrix, its "streams". In the result, lane i holds a part of the sum of stream i % 4.
-//
-// Each path, in stream_*.h, has these members besides:
-// - kMostRows, the rows of activations that it takes;
-// - prepare(row, floats), which converts one of them, zero-padded to staged_length(), or returns false if it cannot;
-// - kRepeatsFactors, the `repeat` of the StreamFactors that dot() is given.
+// The matmul's paths for a few rows of activations, as in decoding. Each weight is read and decoded once, and meets all
+// rows while it is in registers. multiply(output, totals) gives a vector of kLanes outputs for each row.
 #pragma once
 
-#include "activations.h"
+#include "float_activations.h"
+#include "integer_activations.h"
+#include "product.h"
 
-constexpr int kStreams = 4, kStreamAhead = 768;
+constexpr int kMostStreamRows = kFastIntegerDots ? 32 : 8, kMostDenseStreamRows = 4;
 
-using StreamRows = const uint8_t* [kStreams];
-
-// The largest magnitude in each of kLanes neighbouring groups of 16 values.
-MXQ_INLINE I32 group_maxima(const float* x) {
-  I32 maxima[kLanes] = {};
-  for (int i = 0; i < 16; ++i) {
-    I32& group = maxima[i * kLanes / 16];
-    group = greater(group, magnitude_bits(load<F32>(x + i * kLanes)));
-  }
-  return reduce_each(maxima, [](I32 a, I32 b) MXQ_LAMBDA { return greater(a, b); });
-}
-
-// Within each 16 bytes: a's two even lanes and then b's, or with `odd` the odd ones.
-constexpr int alternate(int i, int odd) { return i % 4 / 2 * kLanes + i / 4 * 4 + i % 2 * 2 + odd; }
-
-// Within each 16 bytes: the sums of a's neighbouring lanes, and then of b's.
-template <class V>
-MXQ_INLINE V add_neighbours(V a, V b) {
-  return V(shuffle<alternate, 0>(F32(a), F32(b))) + V(shuffle<alternate, 1>(F32(a), F32(b)));
-}
-
-// A vector for each stream, as one in the form of dot()'s result. Only lanes within the same 16 bytes are added.
-template <class V>
-MXQ_INLINE V side_by_side(const V (&sums)[kStreams]) {
-  return add_neighbours(add_neighbours(sums[0], sums[1]), add_neighbours(sums[2], sums[3]));
-}
-
-constexpr int zip_bytes(int i, int half) { return i % 2 * 16 + half * 8 + i / 2; }
-constexpr int zip_pairs(int i, int half) { return i / 2 % 2 * 16 + half * 8 + i / 4 * 2 + i % 2; }
-
-// The factors of a weight row from each stream, as [block][stream].
-class StreamFactors {
-  typedef uint8_t Bytes __attribute__((vector_size(16)));
-
+// X is the class of activations.
+template <int kElement, int kGroup, class X>
+class PackedStream : public X {
  public:
-  // With `repeat`, a block above 32 values has an entry for each 32.
-  StreamFactors(const Linear& call, const Blocks& b, bool repeat)
-      : b_(b),
-        decoder_(b, call.weight.tensor_scale),
-        copies_(repeat ? greater(1, b.size / 32) : 1),
-        bytes_(kStreams * (b.per_row + 16)),
-        factors_(kStreams * (b.per_row * copies_ + 16)) {}
+  PackedStream(const Linear& call, const Blocks& b, ActivationFormat rounding)
+      : X(call, b, rounding), b_(b), weights_(call, b) {}
 
-  bool allocated() const { return bytes_ && factors_; }
-
-  MXQ_INLINE const float* of(const int64_t (&rows)[kStreams]) const {
-    const int64_t per_row = b_.per_row;
-    float* const out = factors_;
-    if (b_.format.scale_type == MXQ_SCALE_ROW) {
-      const float scales[kStreams] = {b_.row_scale(rows[0]), b_.row_scale(rows[1]), b_.row_scale(rows[2]),
-                                      b_.row_scale(rows[3])};
-      for (int64_t block = 0; block < per_row; ++block) memcpy(out + block * kStreams, scales, sizeof scales);
-    } else {
-      interleave_scales(rows);
-      decoder_.factors_of<true>(bytes_, bytes_ + kStreams * (per_row + 16), kStreams * per_row,
-                                decoder_.tensor_scales(rows), out);
+  void multiply(int64_t output, F32* totals) const {
+    if (this->rows_ == 1) {
+      typename X::Sums sums[1] = {};
+      add_products<true>(output, sums);
+      totals[0] = X::total(sums[0]);
+      return;
     }
-    for (int64_t i = per_row * copies_ - 1; copies_ > 1 && i > 0; --i)
-      memcpy(out + i * kStreams, out + (i >> (b_.shift - 5)) * kStreams, sizeof(float[kStreams]));
-    // A last, partial vector of weights meets zero activations, but a stray NaN factor would still show.
-    memset(out + kStreams * per_row * copies_, 0, 2 * kBytes);
-    return out;
+    typename X::Sums sums[kMostStreamRows];
+    memset(sums, 0, this->rows_ * sizeof sums[0]);
+    add_products<false>(output, sums);
+    for (int row = 0; row < this->rows_; ++row) totals[row] = X::total(sums[row]);
   }
 
  private:
-  MXQ_INLINE void interleave_scales(const int64_t (&rows)[kStreams]) const {
-    const uint8_t *const scales = b_.scales, *const end = scales + b_.total;
-    const int64_t per_row = b_.per_row;
-    uint8_t* const out = bytes_;
-    for (int64_t block = 0; block < per_row; block += 16) {
-      Bytes v[kStreams];
-      unroll<kStreams>([&](auto r) MXQ_LAMBDA {
-        prefetch(scales, rows[r] * per_row + block + 256);
-        v[r] = load_before<Bytes>(scales + rows[r] * per_row + block, end);
-      });
-      unroll<4>([&](auto i) MXQ_LAMBDA {
-        store(out + kStreams * block + 16 * i,
-              shuffle<zip_pairs, i % 2>(shuffle<zip_bytes, i / 2>(v[0], v[1]), shuffle<zip_bytes, i / 2>(v[2], v[3])));
-      });
-    }
+  template <bool kOneRow>
+  MXQ_INLINE void add_products(int64_t output, typename X::Sums* sums) const {
+    // Enough rows at a time to hide the products' latency, and few enough for the registers.
+    constexpr int kRows = kBytes == 64 ? 4 : 2, kPartBytes = kLanes * 4 * element(kElement).bits();
+    const int rows = kOneRow ? 1 : this->rows_, shift = b_.shift;
+    const typename X::Step* const first_step = X::at(0);
+    const uint8_t *const data = b_.data, *const scales = b_.scales;
+    const int64_t next_block = (output + kLanes) * b_.per_row, next_byte = next_block * b_.payload;
+    const auto add_part = [&](const WeightPart<kGroup>& part) MXQ_LAMBDA {
+      // No hardware prefetcher follows kLanes rows side by side, so the next ones are fetched in order meanwhile. A
+      // core may drop a prefetch: on Zen 5, asking for each line twice, a page apart, reads 5% more bytes a second.
+      const uint64_t index = 4 * part.step + part.part;
+      for (int line = 0; line < kPartBytes; line += 64) {
+        prefetch(data, next_byte + index * kPartBytes + line + 4096);
+        prefetch(data, next_byte + index * kPartBytes + line);
+      }
+      if (part.part % (kGroup / 8) == 0) prefetch(scales, next_block + (index * 32 * kLanes >> shift));
+      const typename X::Step* const x = first_step + part.step * rows;
+      const typename X::Decoded w(part);
+      if (rows & 1) X::template add_part<1>(sums + rows - 1, x + rows - 1, w);
+      if constexpr (!kOneRow) {
+        if (kRows > 2 && rows & 2) X::template add_part<2>(sums + (rows & -4), x + (rows & -4), w);
+        for (int row = 0; row + kRows <= rows; row += kRows) X::template add_part<kRows>(sums + row, x + row, w);
+      }
+    };
+    weights_.for_each_part<kElement, kGroup, kOneRow>(output, 0, b_.padded(), add_part);
   }
 
   const Blocks& b_;
-  const Decoder decoder_;
-  const int copies_;
-  const Scratch<uint8_t> bytes_;
-  const Scratch<float> factors_;
+  const WeightReader weights_;
 };
+
+// For a dense weight of type T, which is read in order.
+template <class T>
+class DenseStream {
+ public:
+  static constexpr bool kRoundsToInt8 = false;
+
+  DenseStream(const Linear& call, const Blocks&, ActivationFormat) : call_(call), x_(call.rows * staged_length()) {}
+
+  bool allocated() const { return x_; }
+  int64_t staged_length() const { return round_up(call_.inputs, 4 * kLanes); }
+
+  bool prepare(int64_t first, int64_t rows, const float* staged) const {
+    memcpy(x_ + first * staged_length(), staged, rows * staged_length() * sizeof(float));
+    return true;
+  }
+
+  void multiply(int64_t output, F32* totals) const {
+    const int64_t length = call_.inputs;
+    F32 sums[kMostDenseStreamRows][kLanes] = {};
+    for (int n = 0; n < lesser<int64_t>(kLanes, call_.outputs - output); ++n) {
+      const T* const w = static_cast<const T*>(call_.dense.data) + (output + n) * length;
+      for (int row = 0; row < call_.rows; ++row) sums[row][n] = dot(w, x_ + row * staged_length(), length);
+    }
+    for (int row = 0; row < call_.rows; ++row) totals[row] = sum_each(sums[row]);
+  }
+
+ private:
+  static MXQ_INLINE F32 dot(const T* w, const float* x, int64_t length) {
+    F32 sums[4] = {};
+    int64_t i = 0;
+    for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
+      for (size_t line = 0; line < 4 * kLanes * sizeof(T); line += 64) prefetch(w + i, 4096 + line);
+      unroll<4>([&](auto j) MXQ_LAMBDA {
+        sums[j] = mul_add(load_floats(w + i + j * kLanes), load<F32>(x + i + j * kLanes), sums[j]);
+      });
+    }
+    for (; i < length; i += kLanes) sums[0] = mul_add(load_floats(w + i, length - i), load<F32>(x + i), sums[0]);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  const Linear& call_;
+  const Scratch<float> x_;
+};
+
+template <class Path>
+int32_t multiply_streaming(const Product& product) {
+  const Linear& call = product.call;
+  const Path path(call, product.b, product.rounding);
+  MXQ_TRY(prepare_activations(product, path));
+  return for_each(product.context, ceil_div(call.outputs, kLanes), kLanes * call.inputs / 4, [&](int64_t task) {
+    const int64_t output = task * kLanes;
+    F32 sums[kMostStreamRows];
+    path.multiply(output, sums);
+    write_outputs(call, 0, call.rows, output, lesser<int64_t>(kLanes, call.outputs - output), sums, kLanes);
+  });
+}

@@ -109,12 +109,18 @@ MXQ_INLINE V load_once(const void* from) {
   return v;
 }
 
+// Hides where a number or a pointer came from, so that the compiler keeps it in one register and derives nothing from
+// it.
+template <class T>
+MXQ_INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Makes the compiler load from `object` where it is used, instead of keeping copies in registers that it lacks.
 template <class T>
 MXQ_INLINE T& fresh(T& object) {
-  T* address = &object;
-  asm volatile("" : "+r"(address));
-  return *address;
+  return *opaque(&object);
 }
 
 // Uninitialised memory on a cache line, or null. Small amounts lie inside the object, since a token's many small

@@ -27,7 +27,7 @@ class Team {
   void dismiss() { dismissed_ = true; }
 
   int32_t run(int64_t count, int64_t grain, Task task, const void* state) {
-    constexpr int64_t kMostPieces = 8;
+    constexpr int64_t kMostPieces = 16;
     loop_ = {task, state, count, lesser(kMostPieces, ceil_div(count, size_ * grain))};
     status_.store(MXQ_OK, std::memory_order_relaxed);
     unfinished_.store(size_ * loop_.pieces, std::memory_order_relaxed);

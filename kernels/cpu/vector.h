@@ -59,6 +59,9 @@ MXQ_INLINE V from_lanes() {
 }
 
 constexpr int every_other(int i, int first) { return 2 * i + first; }
+constexpr int every_other_16_bytes(int i, int first) { return i / 4 * 8 + first * 4 + i % 4; }
+// Within each 16 bytes: a's two even lanes and then b's, or with `odd` the odd ones.
+constexpr int alternate(int i, int odd) { return i % 4 / 2 * kLanes + i / 4 * 4 + i % 2 * 2 + odd; }
 constexpr int modulo(int i, int period) { return i % period; }
 constexpr int partner(int i, int distance) { return i ^ distance; }
 constexpr int lower_corner(int i, int distance) { return i & distance ? kLanes + i - distance : i; }
@@ -69,17 +72,26 @@ MXQ_INLINE I32 lane_index() {
   return load<I32>(kIndex);
 }
 
-// Transposes kLanes vectors of 32-bit lanes, by swapping the off-diagonal corners of ever smaller squares.
-template <int kDistance = kLanes / 2, class V>
+// Transposes the square of kCount vectors that lie kStride apart from v[0] on. kSource picks the even or the odd
+// entries of two vectors, and so says what an entry is.
+template <int (*kSource)(int, int), int kCount, int kStride, int kDone = 1, class V>
+MXQ_INLINE void transpose_square(V* v) {
+  if constexpr (kDone < kCount) {
+    V moved[kCount];
+    unroll<kCount>([&](auto i) MXQ_LAMBDA {
+      constexpr int kPair = i % (kCount / 2) * 2 * kStride;
+      moved[i] = V(shuffle<kSource, i / (kCount / 2)>(F32(v[kPair]), F32(v[kPair + kStride])));
+    });
+    unroll<kCount>([&](auto i) MXQ_LAMBDA { v[i * kStride] = moved[i]; });
+    transpose_square<kSource, kCount, kStride, 2 * kDone>(v);
+  }
+}
+
+// Transposes kLanes vectors of 32-bit lanes: first as a square of 16-byte entries, and then within those.
+template <class V>
 MXQ_INLINE void transpose(V (&v)[kLanes]) {
-  unroll<kLanes>([&](auto i) MXQ_LAMBDA {
-    if constexpr (!(i & kDistance)) {
-      const V a = v[i], b = v[i + kDistance];
-      v[i] = shuffle<lower_corner, kDistance>(a, b);
-      v[i + kDistance] = shuffle<upper_corner, kDistance>(a, b);
-    }
-  });
-  if constexpr (kDistance > 1) transpose<kDistance / 2>(v);
+  unroll<4>([&](auto i) MXQ_LAMBDA { transpose_square<every_other_16_bytes, kLanes / 4, 4>(v + i); });
+  unroll<kLanes / 4>([&](auto i) MXQ_LAMBDA { transpose_square<alternate, 4, 1>(v + 4 * i); });
 }
 
 // Lane i of the result combines all lanes of v[i]. A transposition that halves its work at each step.
@@ -97,7 +109,7 @@ MXQ_INLINE F32 sum_each(F32 (&v)[kLanes]) {
   return reduce_each(v, [](F32 a, F32 b) MXQ_LAMBDA { return a + b; });
 }
 
-// Combines the lanes of v that lie a multiple of kPeriod apart, into each of them.
+// Combines all lanes of v, into each of them.
 template <int kPeriod = 1, class Combine>
 MXQ_INLINE F32 across_lanes(F32 v, Combine combine) {
   if constexpr (kPeriod < kLanes)

@@ -14,6 +14,8 @@ from mxquant.formats import DENSE_DTYPES, Format, Packed
 class GpuKernels(Kernels):
     """Without `all_kernels` it keeps to the basic ones: no tiled casts, tensor cores or stacks."""
 
+    supports_scale_search = False
+
     def __init__(
         self,
         name: str,

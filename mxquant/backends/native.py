@@ -50,13 +50,19 @@ def matrix_record(weight: Packed, activations: Format | None) -> abi.Matrix:
     return abi.Matrix(record, activations=rounding, inputs=inputs, outputs=qdata.shape[-2])
 
 
-def fuses(format: Format, activations: Format | None) -> bool:
+def has_kernel(format: Format, activations: Format | None) -> bool:
     """Whether the CPU library multiplies weights of this format by itself, whatever the input's values."""
     if activations is None:
         return not format.interleaved
-    blockwise = activations.scale_type == "e8m0" and activations.scale_rounding not in ("stochastic", "search")
+    simple = not (activations.row_scaled or activations.reciprocal or activations.rowwise or activations.interleaved)
+    direct = activations.scale_rounding not in ("stochastic", "search")
     aligned = (activations.block_size, activations.hadamard) == (format.block_size, format.hadamard)
-    return blockwise and aligned and not format.interleaved and not activations.interleaved
+    return simple and direct and aligned and not format.interleaved
+
+
+def fuses(format: Format, activations: Format | None) -> bool:
+    """`has_kernel` for a fused decoder, where a token's result must not depend on the others through a tensor scale."""
+    return has_kernel(format, activations) and (activations is None or activations.scale_type == "e8m0")
 
 
 def dense_record(x: Tensor) -> abi.Dense | None:
@@ -72,11 +78,15 @@ def dense_record(x: Tensor) -> abi.Dense | None:
 class Kernels:
     """A backend that runs in a library. `context` says where a call on a given tensor is to run."""
 
+    supports_scale_search = True
+
     def __init__(self, name: str, library: ctypes.CDLL, context: Callable[[Tensor], abi.Context]) -> None:
         self.name = name
         self.library = library
         self.context = context
-        self.runs_layers = hasattr(library, "mxq_run_decoder")  # and the other entry points that only a CPU has
+        self.runs_layers = hasattr(library, "mxq_run_decoder")  # a decoder's layers in one call
+        self.supports_layer_calls = hasattr(library, "mxq_layer_linear")
+        self.supports_grouped_linear = hasattr(library, "mxq_grouped_linear")
 
     def check(self, status: int) -> None:
         if status:
@@ -93,7 +103,7 @@ class Kernels:
         first_index: int = 0,
     ) -> None:
         """`reference.cast`, for contiguous `out`."""
-        if out.format.scale_rounding == "search" and not self.runs_layers:  # Only the CPU library has this rule.
+        if out.format.scale_rounding == "search" and not self.supports_scale_search:
             return reference.cast(x, out, stochastic, seed, signs, first_index)
         if (dense := dense_record(x)) is None:
             x = x.contiguous()
@@ -132,7 +142,7 @@ class Kernels:
         self, x: Tensor, stack: Packed, activations: Format | None, ranges: list[tuple[int, int]], out: Tensor
     ) -> bool:
         """`linear` of each range of x's rows with its matrix of a stack. Other rows of `out` are not written."""
-        if not (self.runs_layers and all(part is None or part.is_contiguous() for part in stack[:3])):
+        if not (self.supports_grouped_linear and all(part is None or part.is_contiguous() for part in stack[:3])):
             return False
         x, bounds = x.contiguous(), (ctypes.c_int64 * (2 * len(ranges)))(*itertools.chain.from_iterable(ranges))
         matrix, dtype = matrix_record(stack, activations), DENSE_DTYPES.index(x.dtype)

@@ -9,7 +9,7 @@ from mxquant import backends
 from mxquant._torch_private import is_plain
 from mxquant.backends import native
 from mxquant.formats import DENSE_DTYPES, Format, Packed
-from mxquant.ops.products import LONG_PROMPT, suits_bfloat16_matmul
+from mxquant.ops.products import rows_for_torch_matmul
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DENSE_DTYPES)}
 
@@ -24,13 +24,13 @@ class Layer:
         parts = [part for part in weight[:3] if isinstance(part, Tensor)]
         readable = all(part.is_cpu and is_plain(part) and part.is_contiguous() for part in parts)
         self._parts, self._inputs = [], -1  # No input has that many features, so `multiply` refuses them all.
-        fused = weight.qdata.dim() == 2 and weight.length and native.fuses(weight.format, activations)
-        if readable and fused and isinstance(kernels, native.Kernels) and kernels.runs_layers:
+        fused = weight.qdata.dim() == 2 and weight.length and native.has_kernel(weight.format, activations)
+        if readable and fused and isinstance(kernels, native.Kernels) and kernels.supports_layer_calls:
             self._parts, (self._outputs, self._inputs) = parts, weight.shape
             self._context = kernels.context(weight.qdata)
             self._matrix = ctypes.byref(native.matrix_record(weight, activations))
             self._run, self._check = kernels.library.mxq_layer_linear, kernels.check
-        self._suits_bfloat16_matmul = suits_bfloat16_matmul(weight, activations)
+        self._rows_for_torch_matmul = rows_for_torch_matmul(weight.format, activations)
         self._addresses = list(map(Tensor.data_ptr, self._parts))
 
     def describes(self, qdata: Tensor, scale: Tensor, tensor_scale: Tensor | None) -> bool:
@@ -58,7 +58,7 @@ class Layer:
         except (KeyError, IndexError, RuntimeError):  # another dtype, no dimensions, or no strides
             return None
         rows = x.numel() // self._inputs
-        if rows >= LONG_PROMPT and dtype is torch.bfloat16 and self._suits_bfloat16_matmul:
+        if rows >= self._rows_for_torch_matmul and dtype is torch.bfloat16:
             return None
         out = x.new_empty(*shape)
         if status := self._run(self._context, self._matrix, address, bias_address, out.data_ptr(), rows, code):

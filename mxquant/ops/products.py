@@ -1,5 +1,7 @@
 """The matrix product ops, and plain functions that call them. What no kernel fuses runs over dequantized tiles."""
 
+import dataclasses
+import math
 from collections.abc import Iterator
 
 import torch
@@ -14,10 +16,10 @@ from mxquant.ops.registry import PACKED, check_operand, define
 # The most weights that an unfused matmul expands at once. Torch's bfloat16 matmul and GPUs need larger tiles.
 _CPU_TILE, _CPU_BFLOAT16_TILE, _DEVICE_TILE = 1 << 20, 1 << 22, 1 << 25
 
-# With bfloat16 dot products, torch's matmul is faster than our integer one once there are enough rows to pay for
-# dequantizing the weight.
-HAS_BFLOAT16_DOT = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-LONG_PROMPT = 256
+# What torch's bfloat16 matmul runs on. ATEN_CPU_CAPABILITY can keep torch from using what the processor has.
+_CAPABILITIES = torch.cpu.get_capabilities() if torch.backends.cpu.get_cpu_capability() == "AVX512" else {}
+HAS_AMX = bool(_CAPABILITIES.get("amx_bf16"))
+HAS_BFLOAT16_DOT = HAS_AMX or bool(_CAPABILITIES.get("avx512_bf16"))
 
 
 def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, activations: Format | None = None) -> Tensor:
@@ -57,9 +59,23 @@ def _dense_tiles(weight: Packed, dtype: torch.dtype) -> Iterator[tuple[slice, Te
         yield run, tile
 
 
-def suits_bfloat16_matmul(weight: Packed, activations: Format | None) -> bool:
-    """Whether, from LONG_PROMPT rows of bfloat16 on, torch's matmul over dequantized tiles beats the CPU kernels."""
-    return HAS_BFLOAT16_DOT and activations is None and _is_exact_in_bfloat16(weight.format)
+def rows_for_torch_matmul(format: Format, activations: Format | None) -> float:
+    """From how many rows of bfloat16 on torch's matmul over dequantized tiles beats the CPU kernels; or infinity."""
+    # An element times an e4m3 scale needs four more bits than the element, and bfloat16 has eight.
+    nvfp = format.scale_type == "e4m3" and format.element.mbits <= 3 and not (format.hadamard or format.rowwise)
+    if not HAS_BFLOAT16_DOT or activations is not None or not (nvfp or _is_exact_in_bfloat16(format)):
+        return math.inf
+    # The kernels multiply elements with up to two exponent bits as integers, which is twice as fast as float32.
+    return 64 if HAS_AMX or format.element.ebits > 2 else 256
+
+
+def _split_tensor_scale(weight: Packed) -> tuple[Packed, float]:
+    """The weight under a tensor scale that is a power of two, and the factor from 1/2 to 1 that this leaves out."""
+    if weight.tensor_scale is None:
+        return weight, 1.0
+    factor, exponent = torch.frexp(1 / weight.tensor_scale if weight.format.reciprocal else weight.tensor_scale)
+    scale, format = torch.exp2(exponent.float()), dataclasses.replace(weight.format, reciprocal=False)
+    return weight._replace(tensor_scale=scale, format=format), factor.item()
 
 
 def _is_exact_in_bfloat16(format: Format) -> bool:
@@ -88,13 +104,15 @@ def _as_matrix(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)
 
 
-def _linear_in_own_dtype(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None) -> None:
+def _linear_in_own_dtype(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, factor: float = 1.0) -> None:
     """A dequantize and a matmul for each tile, with no conversion or copy around them. Autocast leaves `out=` alone."""
     for rows, tile in _dense_tiles(weight, x.dtype):
-        if bias is None:
-            torch.mm(x, tile.T, out=out[:, rows])
+        if bias is not None:
+            torch.addmm(bias[rows], x, tile.T, alpha=factor, out=out[:, rows])
+        elif factor != 1:
+            out[:, rows].addmm_(x, tile.T, beta=0, alpha=factor)
         else:
-            torch.addmm(bias[rows], x, tile.T, out=out[:, rows])
+            torch.mm(x, tile.T, out=out[:, rows])
 
 
 def _matmul_in_own_dtype(out: Tensor, x: Tensor, weight: Packed) -> None:
@@ -105,9 +123,11 @@ def _matmul_in_own_dtype(out: Tensor, x: Tensor, weight: Packed) -> None:
 
 def _linear_into(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, activations: Format | None) -> None:
     backend = backends.select(x)
-    long_prompt = x.is_cpu and x.dtype == torch.bfloat16 and x.numel() >= LONG_PROMPT * weight.length > 0
-    by_torch = long_prompt and suits_bfloat16_matmul(weight, activations)
-    if not by_torch and backend.linear(x, weight, bias, activations, out):
+    rows = x.numel() // weight.length if weight.length else 0
+    if x.is_cpu and x.dtype == torch.bfloat16 and rows >= rows_for_torch_matmul(weight.format, activations):
+        weight, factor = _split_tensor_scale(weight)
+        return _linear_in_own_dtype(_as_matrix(out), _as_matrix(x), weight, bias, factor)
+    if backend.linear(x, weight, bias, activations, out):
         return
     if activations is not None:
         x, weight = rounded_operands(x, weight, activations)
@@ -118,11 +138,11 @@ def _linear_into(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, ac
         return
     if isinstance(backend, GpuKernels):
         return _linear_in_own_dtype(_as_matrix(out), _as_matrix(x), weight, bias)
-    dtype = x.dtype if by_torch else _working_dtype(x, weight)
+    dtype = _working_dtype(x, weight)
     x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     with torch.autocast(x.device.type, enabled=False):
-        for rows, tile in _dense_tiles(weight, dtype):
-            out[..., rows] = torch.nn.functional.linear(x, tile, None if bias is None else bias[rows])
+        for run, tile in _dense_tiles(weight, dtype):
+            out[..., run] = torch.nn.functional.linear(x, tile, None if bias is None else bias[run])
 
 
 def _checked_linear(x: Tensor, weight: Packed, bias: Tensor | None, activations: Format | None) -> Tensor:

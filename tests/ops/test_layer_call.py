@@ -91,12 +91,27 @@ def test_a_write_between_forward_and_backward_is_an_error(layer, x):
         out.sum().backward()
 
 
-@pytest.mark.parametrize("rows", [255, 256])
-def test_long_bfloat16_prompts_use_torchs_matmul_where_the_cpu_has_dot_products(layer, monkeypatch, rows):
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    ("config", "amx", "first"),
+    [
+        (MXConfig(), False, 256),
+        (MXConfig(), True, 64),
+        (MXConfig(elem_dtype="fp8_e4m3"), False, 64),
+        (MXConfig(round_scales_to_power_of_2=False), True, 64),
+        (MXConfig(elem_dtype="int8", round_scales_to_power_of_2=False), True, None),  # not exact in bfloat16
+    ],
+)
+def test_long_bfloat16_prompts_use_torchs_matmul_where_the_cpu_has_dot_products(monkeypatch, config, amx, first, bias):
     monkeypatch.setattr(ops.products, "HAS_BFLOAT16_DOT", True)
+    monkeypatch.setattr(ops.products, "HAS_AMX", amx)
+    monkeypatch.setattr(ops.products, "_CPU_BFLOAT16_TILE", 1000)
     tiles, dense_tiles = [], ops.products._dense_tiles
     monkeypatch.setattr(ops.products, "_dense_tiles", lambda *args: tiles.append(args[1]) or dense_tiles(*args))
-    x = torch.randn(rows, 64).bfloat16()
-    out, exact = layer.bfloat16()(x), F.linear(x.double(), layer.weight.dequantize().double(), layer.bias.double())
-    assert tiles == [torch.bfloat16] * (rows == 256)
-    assert relative_error(out, exact) < relative_error(exact.bfloat16(), exact) + 1e-4
+    quantize_(layer := nn.Linear(64, 24, bias, dtype=torch.bfloat16).requires_grad_(False), config)
+    weight = ops.dequantize(layer.weight.packed, torch.float32).double()
+    for rows in (first - 1, first) if first else (300,):
+        x = torch.randn(rows, 64).bfloat16()
+        out, exact = layer(x), F.linear(x.double(), weight, layer.bias.double() if bias else None)
+        assert tiles == [torch.bfloat16] * (rows == first)
+        assert relative_error(out, exact) < relative_error(exact.bfloat16(), exact) + 1e-4

@@ -7,10 +7,10 @@ import pytest
 import torch
 from helpers import by_reference, moved, relative_error
 
-from mxquant import ops, reference
+from mxquant import backends, ops, reference
 from mxquant.formats import BLOCK_SIZES, ELEMENTS, Format, Packed
 
-ROWS = [1, 3, 8, 13]  # kernels change method after 1 or 2, 4 and 8 rows
+ROWS = [1, 7, 35]  # The kernels take one row, tiles of 1, 2 and 4 rows, or from 33 rows on, panels.
 
 
 def dense(packed):
@@ -62,7 +62,7 @@ def test_every_block_size(check, block_size, hadamard):
 def test_shapes(check, elem, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(3)
-    for rows in range(1, 15):
+    for rows in [*range(1, 10), *range(31, 39)]:
         check(rows, 67, 160, Format(elem))
     for shape in [(1, 9, 1), (2, 3, 4200), (6, 3, 4200), (1, 600, 512), (33, 200, 256), (530, 20, 33)]:
         check(*shape, Format(elem))
@@ -88,14 +88,14 @@ def test_leading_dimensions_strides_and_empty_operands(linear):
     assert torch.equal(linear(torch.ones(2, 0), weight(10, 0, Format()), bias), bias.expand(2, 10))
 
 
-@pytest.mark.parametrize("rows", [2, 9])
+@pytest.mark.parametrize("rows", [2, 33])
 @pytest.mark.parametrize("size", [1e-36, 1e-25, 1e25, 1e34])
 def test_activations_keep_their_precision_at_any_size(linear, rows, size):
     packed, x = weight(20, 128, Format()), torch.randn(rows, 128) * size
     assert relative_error(linear(x, packed), x.double() @ dense(packed).T) < 1e-4
 
 
-@pytest.mark.parametrize("rows", [2, 9])
+@pytest.mark.parametrize("rows", [2, 33])
 def test_an_outlier_costs_only_its_own_block_precision(linear, rows):
     w, x = torch.randn(20, 128), torch.randn(rows, 128)
     w[:, 32:64], x[:, 40] = 0, 1e6
@@ -103,7 +103,7 @@ def test_an_outlier_costs_only_its_own_block_precision(linear, rows):
     assert relative_error(linear(x, packed), x.double() @ dense(packed).T) < 1e-4
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 33])
 @pytest.mark.parametrize("activations", [None, Format("int8")])
 def test_the_largest_sums_do_not_overflow(linear, rows, activations):
     packed = by_reference(ops.cast, torch.tensor([[6.0], [-6.0]]).expand(2, 256), Format())
@@ -112,7 +112,7 @@ def test_the_largest_sums_do_not_overflow(linear, rows, activations):
         torch.testing.assert_close(actual, torch.tensor([1536.0, -1536.0]).expand(rows, 2) * value)
 
 
-@pytest.mark.parametrize("rows", [3, 9])
+@pytest.mark.parametrize("rows", [3, 33])
 @pytest.mark.parametrize("activations", [None, Format("int8"), Format("fp4_e2m1")])
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_a_non_finite_activation_spoils_its_row_only(linear, rows, activations, bad):
@@ -122,7 +122,7 @@ def test_a_non_finite_activation_spoils_its_row_only(linear, rows, activations, 
     assert torch.equal(finite, (torch.arange(rows) != 1).unsqueeze(1).expand(rows, 20))
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 33])
 def test_a_nan_weight_block_spoils_its_output_only(linear, rows):
     packed = weight(20, 96, Format())
     packed.scale[7, 0] = 255
@@ -156,8 +156,8 @@ def test_products_in_tiles(backend, device, linear, monkeypatch):
     assert relative_error(linear(across, packed, bias), across.double() @ dense(packed).T + bias) < 1e-4
 
 
-@pytest.mark.parametrize("rows", [1, 2, 5, 13])
-@pytest.mark.parametrize("elem", ["fp4_e2m1", "int8", "fp6_e2m3"])
+@pytest.mark.parametrize("rows", [1, 2, 5, 33])
+@pytest.mark.parametrize("elem", ["fp4_e2m1", "int8", "fp6_e2m3", "fp6_e3m2"])
 @pytest.mark.parametrize("outlier", [1.0, 1e3, 1e6])
 def test_the_documented_bound_holds_for_each_output(linear, rows, elem, outlier):
     w, x = torch.randn(40, 256), torch.randn(rows, 256)
@@ -165,7 +165,7 @@ def test_the_documented_bound_holds_for_each_output(linear, rows, elem, outlier)
     packed = by_reference(ops.cast, w, Format(elem))
     weights = dense(packed)
     bound = 2**-20 * x.double().abs() @ weights.abs().T
-    if elem != "fp6_e2m3":
+    if elem != "fp6_e3m2":
         block_maxima = x.double().abs().unflatten(1, (-1, 32)).amax(2).repeat_interleave(32, 1)
         bound += block_maxima / 65000 @ weights.abs().T
     assert ((linear(x, packed) - x.double() @ weights.T).abs() <= bound).all()
@@ -196,3 +196,75 @@ def test_one_row_against_any_number_of_outputs(check, outputs):
     ):
         for inputs in 16, 48, 96, 160:
             check(1, outputs, inputs, format)
+
+
+INTEGER_FORMATS = [
+    Format(),
+    Format("fp4_e2m1", 16, "e4m3", "nearest"),
+    Format("fp6_e2m3"),
+    Format("int8"),
+    Format("int8", 16),
+]
+
+
+@pytest.mark.parametrize("format", INTEGER_FORMATS, ids=lambda format: format.spec)
+def test_integer_products_of_the_largest_codes(linear, format):
+    top = format.element.max
+    packed = by_reference(ops.cast, torch.tensor([[top], [-top]]).expand(2, 128), format)
+    if format.elem_dtype == "int8":
+        packed.qdata[1] = 0x80  # No cast writes -128, but other tools' files may hold it.
+    for rows in ROWS:
+        x = torch.tensor([127 / 64, -127 / 64]).repeat(rows)[:rows, None].expand(rows, 128)
+        for activations in None, dataclasses.replace(format, elem_dtype="int8"):
+            torch.testing.assert_close(linear(x, packed, None, activations), (x.double() @ dense(packed).T).float())
+
+
+@pytest.mark.parametrize("format", INTEGER_FORMATS, ids=lambda format: format.spec)
+def test_int8_activations_with_every_integer_format(linear, format):
+    packed, activations = weight(21, 176, format), dataclasses.replace(format, elem_dtype="int8")
+    for rows in ROWS:
+        x = torch.randn(rows, 176) * 2.0 ** torch.randint(-4, 4, (rows, 1))
+        expected = dense(by_reference(ops.cast, x, activations)) @ dense(packed).T
+        assert relative_error(linear(x, packed, None, activations), expected) < 1e-4
+
+
+@pytest.mark.parametrize("scale_type", ["e8m0", "e4m3"])
+@pytest.mark.parametrize("elem", ["fp4_e2m1", "fp8_e4m3"])
+def test_every_scale_byte(linear, elem, scale_type):
+    """Output i has the scale byte i, and a single weight of 1."""
+    format = Format(elem, 16, scale_type, "nearest")
+    codes = torch.eye(16, dtype=torch.uint8).repeat(16, 1) * (format.element.bias << format.element.mbits)
+    qdata = reference.pack(codes, format.element.bits)
+    top = torch.tensor(0.75) if scale_type == "e4m3" else None
+    packed = Packed(qdata, torch.arange(256, dtype=torch.uint8).unsqueeze(1), top, format, 16)
+    for rows in ROWS:
+        expected = dense(packed).sum(1).float().expand(rows, 256)
+        torch.testing.assert_close(linear(torch.ones(rows, 16), packed), expected, atol=0, rtol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("elem", ["fp4_e2m1", "int8", "fp8_e4m3", "fp8_e5m2"])
+def test_nans_stay_out_of_the_row_before_them(linear, elem):
+    """The kernels read 32 weights at a time, and these rows end after 16 of them."""
+    packed = weight(20, 48, Format(elem, 16))
+    packed.scale[7], packed.qdata[7] = 255, 0x7F
+    for rows in ROWS:
+        assert torch.equal(linear(torch.randn(rows, 48), packed).isnan(), (torch.arange(20) == 7).expand(rows, 20))
+
+
+def test_rows_of_more_than_64_blocks(check):
+    for block_size in BLOCK_SIZES:
+        check(2, 17, 4500, Format("fp6_e2m3", block_size))
+
+
+@pytest.mark.parametrize("name", [name for name in backends.cpu_backends()[0] if name.startswith("avx")])
+def test_a_rows_result_depends_on_neither_the_batch_nor_the_threads(name, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    x, bias = torch.randn(70, 400), torch.randn(100)
+    with backends.use(backends.cpu_backends()[0][name]):
+        for format in INTEGER_FORMATS:
+            packed = weight(100, 400, format)
+            torch.set_num_threads(1)
+            alone = torch.stack([ops.linear(row, packed, bias) for row in x])
+            torch.set_num_threads(3)
+            for rows in 7, 32, 70:
+                assert torch.equal(ops.linear(x[:rows], packed, bias), alone[:rows])

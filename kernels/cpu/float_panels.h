@@ -1,13 +1,14 @@
 // The matmul's float path, for every format and for dense weights: panels are decoded to float32 and multiplied.
-// linear.h describes the members.
+// linear_panels.h describes the members.
 #pragma once
 
 #include "activations.h"
+#include "dequantize.h"
 
-constexpr int kPanelWidth = kTileVectors * kLanes, kPanelDepth = ColumnTiles::kHeight;
+constexpr int kPanelWidth = kTileVectors * kLanes;
 
 // Panels read their rows in short pieces, which no hardware prefetcher follows. So while some are multiplied, the next
-// ones' bytes are fetched in order, a few lines for each block.
+// ones' bytes are fetched in order, a few lines for each step.
 struct Lookahead {
   const void* data;
   int64_t offset, end;
@@ -37,13 +38,16 @@ MXQ_INLINE void add_tile(float (*out)[kPanelWidth], const float* x, int64_t row_
   });
 }
 
-class FloatPath {
+class FloatPanels {
  public:
+  static constexpr bool kRoundsToInt8 = false;
+  static constexpr int kRows = kTileRows, kDepth = ColumnTiles::kHeight;
+
   struct Panel {
-    float weights[kPanelDepth][kPanelWidth];
+    float weights[kDepth][kPanelWidth];
   };
 
-  FloatPath(const Linear& call, const Blocks& b)
+  FloatPanels(const Linear& call, const Blocks& b, ActivationFormat)
       : call_(call),
         b_(b),
         decoder_(b, call.weight.tensor_scale),
@@ -51,10 +55,10 @@ class FloatPath {
         x_(call.rows * pitch()) {}
 
   bool allocated() const { return x_; }
-  int64_t staged_length() const { return depth_; }
+  int64_t staged_length() const { return pitch(); }
 
-  bool prepare(int64_t row, const float* staged) const {
-    memcpy(x_ + row * pitch(), staged, depth_ * sizeof(float));
+  bool prepare(int64_t first, int64_t rows, const float* staged) const {
+    memcpy(x_ + first * pitch(), staged, rows * pitch() * sizeof(float));
     return true;
   }
 
@@ -73,9 +77,11 @@ class FloatPath {
     }
   }
 
-  template <int kRows>
-  void wide(const Panel& panel, int64_t row, int64_t start, int depth, float (*out)[kPanelWidth], Lookahead&) const {
-    add_tile<kRows>(out, x_ + row * pitch() + start, pitch(), 1, panel.weights, depth);
+  template <int kCount>
+  MXQ_INLINE void add_panel(const Panel& panel, int64_t row, int64_t start, int depth,
+                            F32 (&sums)[kCount][kTileVectors], Lookahead&) const {
+    add_tile<kCount>(reinterpret_cast<float (*)[kPanelWidth]>(sums), x_ + row * pitch() + start, pitch(), 1,
+                     panel.weights, depth);
   }
 
  private:

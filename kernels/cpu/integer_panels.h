@@ -1,0 +1,66 @@
+// The matmul's path for many rows of activations and weights that are small integers. linear_panels.h describes the
+// members.
+#pragma once
+
+#include "float_panels.h"
+#include "integer_activations.h"
+
+template <Arithmetic kArithmetic, int kGroup>
+class IntegerPanels : public IntegerActivations<kArithmetic, kGroup> {
+  using X = IntegerActivations<kArithmetic, kGroup>;
+
+ public:
+  // Each sum needs a second register, for its group's integer total.
+  static constexpr int kRows = kTileRows / 2, kDepth = 256 / X::kPlanes;
+
+  struct Panel {
+    struct {
+      I32 weights[X::kQuads][X::kPlanes][kTileVectors];
+      F32 factors[kTileVectors];
+    } groups[kDepth / kGroup];
+  };
+
+  IntegerPanels(const Linear& call, const Blocks& b, ActivationFormat rounding)
+      : X(call, b, rounding), weights_(call, b), element_(b.format.element) {}
+
+  void pack(Panel& panel, int64_t output, int width, int64_t start, int depth) const {
+    if (width < kPanelWidth) memset(&panel, 0, sizeof panel);
+    with_constant<kElementCount>(element_, [&](auto e) {
+      if constexpr (ByteCoding(element(e)).is_integer && (kArithmetic == kWords || fits_dot8(e))) {
+        for (int v = 0; v * kLanes < width; ++v) pack_vector<e>(panel, v, output + v * kLanes, start, depth);
+      }
+    });
+  }
+
+  template <int kCount>
+  MXQ_INLINE void add_panel(const Panel& panel, int64_t row, int64_t start, int depth,
+                            F32 (&sums)[kCount][kTileVectors], Lookahead& next) const {
+    const typename X::Step* x = X::at(start / kStep) + row;
+    const auto* group = panel.groups;
+    for (int left = depth / kGroup; left > 0; x += this->rows_) {
+      next.fetch();
+      for (unsigned i = 0, count = opaque(lesser(left, kStep / kGroup)); i < count; ++i, ++group, --left) {
+        X::template add_group<kCount>(sums, x, i / X::kGroups, i % X::kGroups, group->factors,
+                                      [&](int quad, int plane, int v)
+                                          MXQ_LAMBDA { return load_once<I32>(&group->weights[quad][plane][v]); });
+      }
+    }
+  }
+
+ private:
+  template <int kElement>
+  void pack_vector(Panel& panel, int v, int64_t output, int64_t start, int depth) const {
+    const auto store_part = [&](const WeightPart<kGroup>& w) MXQ_LAMBDA {
+      auto* const groups = panel.groups + (w.step * kStep + w.part * 32 - start) / kGroup;
+      unroll<8 * X::kPlanes>([&](auto i) MXQ_LAMBDA {
+        constexpr int kQuad = i / X::kPlanes, kPlane = i % X::kPlanes;
+        groups[kQuad / X::kQuads].weights[kQuad % X::kQuads][kPlane][v] = X::operand(w.quads[kQuad], kPlane);
+      });
+      for (int g = 0; g < X::kGroups; ++g) groups[g].factors[v] = w.factors[g];
+    };
+    weights_.for_each_part<kElement, kGroup, false>(output, start, start + depth, store_part);
+  }
+
+  const WeightReader weights_;
+  const int32_t element_;
+};
