@@ -19,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 CHART = HERE.parent / "docs" / "speed.png"
 # Each page's scripts, with their arguments.
 SCRIPTS = {
-    "performance.md": ["cast.py", "linear.py", "scaling.py"],
+    "performance.md": ["cast.py", "linear.py", "models.py", "scaling.py"],
     "api.md": ["memory.py"],
     "checkpoints.md": ["loading.py"],
     "distributed.md": ["all_reduce.py"],
