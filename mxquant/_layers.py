@@ -1,8 +1,11 @@
 """Which parameters of a module are weights that can be quantized, and along which dimension its product sums."""
 
+import math
 from typing import Any
 
 from torch import nn
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 # Each weight's rank and blocked dimension. Modules of transformers go by name, so that it need not be installed.
 _WEIGHT_AXES = {
@@ -36,10 +39,17 @@ def weight_axes(module: nn.Module) -> dict[str, int]:
     }
 
 
+def kernel_positions(module: nn.Module) -> int:
+    """How many rows of blocks each output of the module sums over: 1, except in a convolution."""
+    return math.prod(module.kernel_size) if isinstance(module, CONVOLUTIONS) else 1
+
+
 def _layout(module: nn.Module) -> dict[str, tuple[int, int]]:
     """The rank and the input dimension of each weight that a module of this kind may have."""
     if isinstance(module, nn.Linear) or (isinstance(module, nn.Embedding) and module.max_norm is None):
         return {"weight": (2, 1)}
+    if isinstance(module, CONVOLUTIONS):
+        return {"weight": (2 + len(module.kernel_size), 1)}
     # transformers' use_experts_implementation sets this on nearly every mixture of experts.
     if isinstance(transposed := getattr(module, "is_transposed", None), bool):
         return dict.fromkeys(("gate_up_proj", "up_proj", "down_proj"), (3, 1 if transposed else 2))

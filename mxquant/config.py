@@ -1,5 +1,6 @@
 """Configs say what weights become. torchao's `quantize_` and `FqnToConfig` take them as ours does."""
 
+import warnings
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from mxquant._layers import own_parameters, weight_axes
 from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig, register_quantize_module_handler
-from mxquant.formats import ELEMENTS, Format, block_format, check_choice, element_name
+from mxquant.formats import ELEMENTS, Format, Packed, block_format, check_choice, element_name
 from mxquant.tensor import MXTensor
 from mxquant.tensor.labels import update_labels
 
@@ -130,6 +131,26 @@ def quantize_weight(weight: Tensor, config: WeightConfig, axis: int = -1) -> MXT
     return MXTensor.from_hp(weight, config, axis=axis)
 
 
+ENLARGED = "packing would enlarge it, since it has too few inputs to fill a block"
+
+
+def is_enlarged(weight: Tensor, config: WeightConfig, axis: int) -> bool:
+    """Whether `quantize_weight` would give more bytes than the weight has, as for a depthwise convolution."""
+    if not weight.dim():
+        return False
+    shape = list(weight.shape)
+    length = shape.pop(axis)
+    parts = Packed.empty([*shape, length], config.weight_format, torch.device("meta"))[:3]
+    return sum(part.nbytes for part in parts if isinstance(part, Tensor)) > weight.numel() * weight.element_size()
+
+
+def warn_if_enlarged(module: nn.Module, name: str, config: WeightConfig, axis: int) -> bool:
+    """`is_enlarged` for torchao's `quantize_`, which has no summary to give the reason in."""
+    if enlarged := is_enlarged(weight := getattr(module, name), config, axis):
+        warnings.warn(f"{type(module).__name__}.{name} {tuple(weight.shape)} stays dense: {ENLARGED}", stacklevel=2)
+    return enlarged
+
+
 @register_quantize_module_handler(MXConfig)
 @register_quantize_module_handler(Float8Config)
 def _transform(module: nn.Module, config: WeightConfig, *, parameter_name: str = "weight") -> nn.Module:
@@ -142,7 +163,8 @@ def _transform(module: nn.Module, config: WeightConfig, *, parameter_name: str =
     elif not axes or parameter_name != "weight":
         raise ValueError(f"{type(module).__name__} has no parameter {parameter_name!r} to quantize")
     for name, axis in axes.items():
-        if not isinstance(weight := getattr(module, name), MXTensor):
+        weight = getattr(module, name)
+        if not isinstance(weight, MXTensor) and not warn_if_enlarged(module, name, config, axis):
             setattr(module, name, nn.Parameter(quantize_weight(weight, config, axis), requires_grad=False))
     update_labels(module)
     return module

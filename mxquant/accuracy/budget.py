@@ -20,8 +20,8 @@ from mxquant._torch_private import uncompiled
 from mxquant._torchao import FqnToConfig
 from mxquant.accuracy.batches import Batch, as_batches, evaluating
 from mxquant.accuracy.sensitivity import Sensitivity
-from mxquant.config import MXConfig, WeightConfig, quantize_weight
-from mxquant.quantize import Target, model_bytes, plan
+from mxquant.config import MXConfig, WeightConfig, is_enlarged, quantize_weight
+from mxquant.quantize import FilterFn, Target, has_packable_dtypes, model_bytes, plan
 from mxquant.quantize.recipes import recipe_of
 from mxquant.quantize.siblings import sibling_groups
 from mxquant.tensor import MXTensor
@@ -58,6 +58,7 @@ def choose_formats(
     bits: float | None = None,
     max_bytes: int | None = None,
     candidates: Iterable[WeightConfig] | None = None,
+    filter_fn: FilterFn | None = None,
 ) -> FqnToConfig:
     """The recipe that changes the model's outputs least, within a budget. The model itself is not changed.
 
@@ -70,6 +71,7 @@ def choose_formats(
         bits: the most that those weights may take on average, scales included.
         max_bytes: instead of `bits`, the most that all parameters and buffers may take.
         candidates: the configs to choose from; by default FP4, FP6 and INT8 ones, with searched scales.
+        filter_fn: as for `quantize_`. It replaces the choice of weights, and can pick convolutions.
 
     Returns:
         A torchao `FqnToConfig`, for `quantize_`, `gptq_` or `hf.load`.
@@ -91,7 +93,11 @@ def choose_formats(
     if not configs:
         raise ValueError("candidates is empty; give at least one config, or None for the usual ones")
     model = uncompiled(model)
-    return choose(model, lambda: (model, batches), bits, max_bytes, lambda _: (*configs, None))
+
+    def options_for(target: Target) -> Options:
+        return [*(config for config in configs if not is_enlarged(target.weight, config, target.axis)), None]
+
+    return choose(model, lambda: (model, batches), bits, max_bytes, options_for, filter_fn=filter_fn)
 
 
 def choose(
@@ -101,17 +107,18 @@ def choose(
     max_bytes: int | None,
     options_for: Callable[[Target], Options],
     destination: Destination = Destination(),  # noqa: B008
+    filter_fn: FilterFn | None = None,
 ) -> FqnToConfig:
     """`choose_formats`, with options for each weight, smallest first. One with no config is outside the budget.
 
     `model` may be on the meta device, and `load` returns it with its values, and the batches. An impossible budget,
     or a model that the destination cannot hold, is refused before that call.
     """
-    targets = {target.fqn: target for target in packable(model) if any(options_for(target))}
+    picked = packable(model) if filter_fn is None else plan(model, filter_fn).targets
+    targets = {target.fqn: target for target in picked if any(options_for(target))}
     if not targets:
-        raise ValueError(
-            f"the model has no dense weights to choose formats for: {plan(model).skipped or 'none at all'}"
-        )
+        reasons = plan(model, filter_fn, MXFP4).skipped or "none at all"
+        raise ValueError(f"the model has no dense weights to choose formats for: {reasons}")
     groups = [[targets[fqn] for fqn in names] for names in destination.groups(targets)]
     options, refusal = _supported(groups, [options_for(group[0]) for group in groups], destination.check)
     sizes = [
@@ -193,7 +200,7 @@ def _supported(
 def packable(model: nn.Module, ties: Mapping[str, str] | None = None) -> list[Target]:
     """The weights that `quantize_` packs by default, with the embedding and the output head. See `plan` for `ties`."""
     usual, heads = {target.fqn for target in plan(model, ties=ties).targets}, head_and_embedding(model)
-    possible = plan(model, lambda *_: True, ties=ties).targets
+    possible = plan(model, has_packable_dtypes, ties=ties).targets
     return [t for t in possible if t.fqn in usual or any(place.module in heads for place in (t, *t.tied))]
 
 
@@ -237,7 +244,7 @@ def _group_errors(
     groups: list[list[Target]], options: list[Options], model: nn.Module, batches: Iterable[Any]
 ) -> list[Tensor]:
     """What each option of each group adds to the output error."""
-    loaded = {target.fqn: target for target in packable(model)}
+    loaded = {target.fqn: target for target in plan(model, has_packable_dtypes).targets}
     members = [(loaded[t.fqn], index) for index, group in enumerate(groups) for t in group if any(options[index])]
     found = _errors(model, [t for t, _ in members], [options[i] for _, i in members], as_batches(batches, model))
     errors = [torch.zeros(len(some), dtype=torch.float64) for some in options]

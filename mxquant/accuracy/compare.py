@@ -16,7 +16,7 @@ from mxquant.accuracy.outputs import OutputError, relative_error, sum_of_squares
 from mxquant.accuracy.paging import note_use
 from mxquant.accuracy.report import Layer, Report
 from mxquant.accuracy.sensitivity import Sensitivity
-from mxquant.quantize import Target, model_bytes, plan
+from mxquant.quantize import Target, has_packable_dtypes, model_bytes, plan
 from mxquant.tensor import MXTensor
 
 
@@ -75,7 +75,7 @@ def packed_pairs(dense: nn.Module, quantized: nn.Module) -> list[tuple[Target, M
     for fqn, weight in after.items():
         if isinstance(weight, MXTensor) and (fqn not in before or before[fqn].shape != weight.shape):
             raise ValueError(f"the models differ: the dense one has no {fqn} of shape {tuple(weight.shape)}")
-    targets = plan(dense, lambda module, fqn: True).targets
+    targets = plan(dense, has_packable_dtypes).targets
     return [(target, packed) for target in targets if isinstance(packed := after.get(target.fqn), MXTensor)]
 
 

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+CONVOLUTION_NAMES = ("conv1d", "conv2d", "conv3d")
+CONVOLUTION_DEFAULTS = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+
 # Each function's leading parameters, and the position of its left factor. The right factor follows it.
 SIGNATURES = {
     "linear": (("input", "weight", "bias"), 0),
@@ -20,6 +23,7 @@ SIGNATURES = {
     "grouped_mm_fallback": (("input", "weight", "offs"), 0),  # transformers' stand-in for the one above
     "tensordot": (("a", "b", "dims"), 0),
     "einsum": ((), 1),
+    **dict.fromkeys(CONVOLUTION_NAMES, (("input", "weight", *CONVOLUTION_DEFAULTS), 0)),
 }
 
 Labels = tuple[str | int, ...]
@@ -44,6 +48,9 @@ def equation(name: str, args: tuple[Any, ...]) -> Equation | None:
         text = args[0].replace(" ", "")
     elif name in ("linear", "inner", "tensordot"):
         text = _tensordot(left, right, args[2] if name == "tensordot" else ([-1], [-1]))
+    elif name in CONVOLUTION_NAMES:  # The sums over the kernel's positions are left out.
+        positions, kernel = "xyz"[: right - 2], "XYZ"[: right - 2]
+        text = f"...i{positions},oi{kernel}->...o{positions}"
     elif name == "addbmm":
         text = "bmi,bin->mn"
     elif "grouped" in name and (left, right) != (3, 3):

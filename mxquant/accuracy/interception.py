@@ -17,19 +17,21 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mxquant._layers import CONVOLUTIONS, kernel_positions
 from mxquant.accuracy import widening
 from mxquant.accuracy.batches import Batch
-from mxquant.accuracy.equations import SIGNATURES, Equation, equation
+from mxquant.accuracy.equations import CONVOLUTION_DEFAULTS, CONVOLUTION_NAMES, SIGNATURES, Equation, equation
 from mxquant.accuracy.isolation import ModelState
 from mxquant.accuracy.operands import Operand, Operands
 from mxquant.accuracy.outputs import copy_output, sum_of_squares
 from mxquant.accuracy.paging import note_use
-from mxquant.formats import DENSE_DTYPES
-from mxquant.quantize import Target, plan
+from mxquant.quantize import Target, has_packable_dtypes, plan
 from mxquant.tensor import MXTensor
+from mxquant.tensor.convolution import patches, windows
 
 # The calls that turn a tensor's values into Python values, on which a model can branch.
 _READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose", "nonzero"}
+_MOST_PATCH_VALUES = 1 << 25  # A convolution's patches for one batch hold at most about twice this many values.
 
 
 @dataclass
@@ -57,6 +59,8 @@ class Product:
     def sums_over_blocks(self) -> bool:
         """Whether the summed dimensions make up exactly the one that the weight's blocks run along."""
         layout, shape, axis = self.operand.layout, self.target.weight.shape, self.target.axis
+        if kernel_positions(self.target.module) > 1 or group_count(self.target) > 1:
+            return False  # This product uses only a part of such a convolution's weight.
         stride = math.prod(shape[axis + 1 :])
         for dim in reversed(self._summed):
             if layout.shape[dim] > 1 and layout.stride(dim) != stride:
@@ -126,6 +130,44 @@ class Product:
         return min(rounded, rewritten, key=lambda values: sum_of_squares(values - self.target.weight))
 
 
+class Convolution(Product):
+    """A product of a convolution's weight with each patch of its input. Each group of channels has its own matrix."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._options = (
+            CONVOLUTION_DEFAULTS | dict(zip(CONVOLUTION_DEFAULTS, self.args[2:], strict=False)) | self.kwargs
+        )
+
+    def sums_over_blocks(self) -> bool:
+        """Whether the call convolves with the target's whole weight, in its module's groups."""
+        layout, weight, groups = self.operand.layout, self.target.weight, group_count(self.target)
+        whole = isinstance(self.target.module, CONVOLUTIONS) and layout.shape == weight.shape and layout.is_contiguous()
+        fits = whole and self.side == 1 and self._options["groups"] == groups
+        return fits and self._factor.size(1 - weight.dim()) == groups * weight.size(1)
+
+    @functools.cached_property
+    def input(self) -> Tensor:
+        """The input as `[..., groups, channels]`."""
+        return self._factor.movedim(1 - self.target.weight.dim(), -1).unflatten(-1, (group_count(self.target), -1))
+
+    def inputs(self) -> Iterator[tuple[int | None, Tensor]]:
+        """Yield (group index, patches) for each group. The index is None if there is only one."""
+        kernel, groups = self.target.weight.shape[2:], group_count(self.target)
+        x = self._factor if self._factor.dim() == len(kernel) + 2 else self._factor.unsqueeze(0)
+        moves = windows(kernel, *(self._options[name] for name in ("stride", "padding", "dilation")))
+        values = x.numel() * math.prod(kernel) // math.prod(move.stride for move in moves)
+        # Of large inputs, only some rows are used. An odd step meets both the even and the odd ones.
+        moves[0] = moves[0]._replace(stride=moves[0].stride * (values // _MOST_PATCH_VALUES | 1))
+        for group, channels in enumerate(x.chunk(groups, 1)):
+            yield None if groups == 1 else group, patches(channels, moves)
+
+
+def group_count(target: Target) -> int:
+    """The groups of a convolution, or 1 for any other layer."""
+    return target.module.groups if isinstance(target.module, CONVOLUTIONS) else 1
+
+
 def merged_last(x: Tensor, dims: list[int]) -> Tensor:
     """x with `dims` moved to the end, in that order, and merged into one."""
     kept = [dim for dim in range(x.dim()) if dim not in dims]
@@ -174,7 +216,7 @@ class ProductInterceptor(TorchFunctionMode):
         if any(map(self.operands.get, args)) and (parsed := equation(name, args)):
             for side in 1, 0:
                 if operand := self.operands.get(args[parsed.start + side]):
-                    product = Product(
+                    product = (Convolution if name in CONVOLUTION_NAMES else Product)(
                         func,
                         args,
                         kwargs,
@@ -191,11 +233,7 @@ class ProductInterceptor(TorchFunctionMode):
 
 def widened_runner(model: nn.Module) -> Callable[..., Any]:
     """`Batch.run` that leaves the model unchanged. With `widening`, it is as fast as an intercepted run, and equal."""
-
-    def is_dense(module: nn.Module, fqn: str) -> bool:  # Other tools keep float8 or integer codes in parameters.
-        return all(parameter.dtype in DENSE_DTYPES for parameter in module.parameters(recurse=False))
-
-    targets = plan(model, is_dense).targets
+    targets = plan(model, has_packable_dtypes).targets
 
     def run(batch: Batch, parameters: dict[str, Tensor] | None = None) -> Any:
         with ProductInterceptor(targets, Product.dense), ModelState(model, parameters).restoring():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mxquant._layers import CONVOLUTIONS
 from mxquant.accuracy.isolation import is_in_place
 from mxquant.quantize import Target
 
@@ -35,7 +36,8 @@ class Operands:
         self.writes = defaultdict[int, list[Callable[[Tensor], Any]]](list)
         for index, target in enumerate(targets):
             layout = torch.empty(target.weight.shape, device="meta")
-            operand = Operand(index, layout, range(len(layout)) if layout.dim() == 3 else None, lambda weight: weight)
+            is_stack = layout.dim() == 3 and not isinstance(target.module, CONVOLUTIONS)
+            operand = Operand(index, layout, range(len(layout)) if is_stack else None, lambda weight: weight)
             self._known.update((place.weight, operand) for place in (target, *target.tied))
 
     def get(self, x: Any) -> Operand | None:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from mxquant._layers import offloaded_weights, own_parameters, weight_axes
-from mxquant.config import MXConfig, WeightConfig
-from mxquant.formats import check_dense
+from mxquant.config import ENLARGED, MXConfig, WeightConfig, is_enlarged
+from mxquant.formats import DENSE_DTYPES, check_dense
 from mxquant.quantize.defaults import dense_by_default
 from mxquant.quantize.recipes import ConfigOrRecipe, Rules
 from mxquant.tensor import MXTensor, tie_key
@@ -49,16 +49,17 @@ class Plan(NamedTuple):
 def plan(
     model: nn.Module,
     filter_fn: FilterFn | None = None,
-    config: ConfigOrRecipe = _MXFP4,
+    config: ConfigOrRecipe | None = None,
     ties: Mapping[str, str] | None = None,
 ) -> Plan:
     """Choose and check the weights that `quantize_` would replace. No values are read, so a meta model works too.
 
+    Without a `config`, the format is still open, so no weight is left out for being too small to gain from it.
     `ties` maps the name of a parameter to that of another one which it is going to be tied to.
     """
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of (module, fqn), not {type(filter_fn).__name__}")
-    rules, parameters = Rules(config), distinct_parameters(model, ties)
+    rules, parameters = Rules(_MXFP4 if config is None else config), distinct_parameters(model, ties)
     rules.warn_of_unused_keys(place.fqn for places in parameters for place in places)
     defaults = dense_by_default(model) if filter_fn is None else {}
     result = Plan([], {})
@@ -76,11 +77,18 @@ def plan(
                 result.skipped[place.fqn] = reason if reason and keep_reason else f"tied to {partner.fqn}"
         elif reasons[0]:
             result.skipped[first.fqn] = reasons[0]
+        elif chosen and config is not None and is_enlarged(first.weight, chosen, first.axis):
+            result.skipped.update(dict.fromkeys((place.fqn for place in places), ENLARGED))
         elif chosen:
             check_dense(first.fqn, first.weight)
             tied = tuple(replace(other, config=chosen) for other in others)
             result.targets.append(replace(first, tied=tied, config=chosen))
     return result
+
+
+def has_packable_dtypes(module: nn.Module, fqn: str) -> bool:
+    """The filter that picks all that can be packed. Other tools keep float8 or integer codes in parameters."""
+    return all(parameter.dtype in DENSE_DTYPES for parameter in module.parameters(recurse=False))
 
 
 def _config_for(places: list[Target], rules: Rules) -> tuple[bool, WeightConfig | None]:
@@ -117,6 +125,8 @@ def _why_dense(
         return defaults[place.module]
     if is_lazy(weight):
         return "not initialized until the model has run once"
+    if isinstance(place.module, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+        return "transposed convolutions have no packed form"
     if place.axis == _UNKNOWN_AXIS:
         return f"not a linear weight ({type(place.module).__name__})"
     if type(weight) not in (Tensor, nn.Parameter):

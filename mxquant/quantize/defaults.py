@@ -9,6 +9,12 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from mxquant._layers import CONVOLUTIONS
+
+_CONVOLUTION = (
+    "a convolution; pick it in a recipe, or with a filter_fn such as "
+    "`lambda module, fqn: isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))`"
+)
 _HEAD_NAME = re.compile(r"(\w+_)?(head|classifier)|score|qa_outputs")
 # Small layers that vLLM or SGLang builds dense, whatever a checkpoint's config says. Routers are such layers too.
 _SERVED_DENSE = re.compile(r"(.*\.)?(multi_modal_projector|embedding_projection|indexer\.(wk|weights_proj))")
@@ -17,7 +23,9 @@ _SERVED_DENSE_IN_CLASSIFIERS = re.compile(r"(\w+\.)?pooler|classifier")
 
 def dense_by_default(model: nn.Module) -> dict[nn.Module, str]:
     """Each such module of the model, with the reason."""
-    reasons = dense_in_servers(model)
+    convolutions = [module for module in model.modules() if isinstance(module, CONVOLUTIONS)]
+    reasons: dict[nn.Module, str] = dict.fromkeys(convolutions, _CONVOLUTION)
+    reasons |= dense_in_servers(model)
     for fqn, module in model.named_modules():
         if _is_transformers_model(module):
             reasons |= {part: "the task head" for head in _task_heads(module) for part in head.modules()}

@@ -24,8 +24,9 @@ def quantize_(model: nn.Module, config: AOBaseConfig, filter_fn: FilterFn | None
 
     By default that covers `nn.Linear` and transformers' `Conv1D` and experts, but not tied weights, the output head,
     or a transformers model's task head and the small layers that servers keep dense, such as routers.
-    `filter_fn(module, fqn)` replaces that choice, and can also pick an `nn.Embedding`. If it picks every module that
-    shares a weight, they share the quantized one. Nothing changes unless every chosen weight can be quantized.
+    `filter_fn(module, fqn)` replaces that choice, and can also pick an `nn.Embedding` or a convolution. If it picks
+    every module that shares a weight, they share the quantized one. A weight that packing would enlarge stays dense.
+    Nothing changes unless every chosen weight can be quantized.
 
     Args:
         model: any module, on any device, `meta` included.

@@ -10,7 +10,7 @@ from mxquant import _listeners
 from mxquant._layers import weight_axes
 from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig, register_quantize_module_handler
-from mxquant.config import MXConfig
+from mxquant.config import MXConfig, warn_if_enlarged
 from mxquant.formats import Format, block_format, check_dense
 from mxquant.quantize import FilterFn, Summary, model_bytes, plan
 from mxquant.quantize.summary import bits_per_weight
@@ -71,7 +71,7 @@ class _TrainingSummary(Summary):
 
 @convert.register(MXTrainingConfig)
 def _convert(config: MXTrainingConfig, model: nn.Module, filter_fn: FilterFn | None) -> Summary:
-    chosen = plan(model, filter_fn)
+    chosen = plan(model, filter_fn, config.forward)
     places = [place for target in chosen.targets for place in (target, *target.tied)]
     missed = {place.fqn: reason for place in places if (reason := layers.obstacle(place.module, config))}
     for place in places:
@@ -103,6 +103,8 @@ def _transform(module: nn.Module, config: MXTrainingConfig, *, parameter_name: s
         raise ValueError(f"MXTrainingConfig cannot apply to this module: {reason}")
     for name in [parameter_name] if parameter_name in axes else axes:
         check_dense(name, weight := getattr(module, name))
-        if not isinstance(weight, MXTensor):
+        if isinstance(weight, MXTensor):
+            continue
+        if config.forward is None or not warn_if_enlarged(module, name, config.forward, axes[name]):
             layers.switch(module, name, axes[name], config)
-    return module if config.forward is None else layers.StandIn(module)
+    return layers.StandIn(module) if layers.is_rounded(module) else module

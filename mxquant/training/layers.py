@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from mxquant._layers import CONVOLUTIONS
 from mxquant._pickling import picklable
 from mxquant._torch_private import parameter_tables, uncompiled
 from mxquant.config import MXConfig
@@ -212,6 +213,8 @@ def obstacle(module: nn.Module, config: "MXTrainingConfig") -> str | None:
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "MultiheadAttention reads the weight without calling the layer"
     if (kind := _linear_class(type(module))) is None:
+        if isinstance(module, CONVOLUTIONS):
+            return "convolutions are covered only by forward=; their gradients stay dense"
         if hasattr(module, "weight"):
             return f"training covers Linear and Conv1D, not {type(module).__name__}"
         return "experts are covered only by forward=; their gradients stay dense"

@@ -131,7 +131,7 @@ def test_float8_against_torch_and_torchao(granularity, power_of_2, dtype, oracle
 
 def test_summary():
     model = Tiny()
-    model.convs = nn.ModuleList(nn.Conv1d(2, 2, 3) for _ in range(4))
+    model.pairs = nn.ModuleList(nn.Bilinear(2, 3, 2) for _ in range(4))
     summary = quantize_(model, MXConfig())
     assert summary.bytes_before - summary.bytes_after == 2 * 64 * 96 * (4 - 17 / 32)
     assert_expected_inline(
@@ -140,7 +140,7 @@ def test_summary():
 Quantized 2 weights to 4.25 bits a value: 76.1 kB -> 33.5 kB
 Skipped embed.weight: an embedding
 Skipped lm_head.weight: the output head
-Skipped convs.0.weight, convs.1.weight and 2 more: not a linear weight (Conv1d)""",
+Skipped pairs.0.weight, pairs.1.weight and 2 more: not a linear weight (Bilinear)""",
     )
 
 

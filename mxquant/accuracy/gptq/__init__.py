@@ -31,7 +31,7 @@ _ONLY_ROUNDED = "Not calibrated, only rounded:"
 @picklable
 @dataclass(frozen=True, repr=False)
 class GPTQSummary(Summary):
-    """What `gptq_` did. Keys are parameters' names, followed by `[n]` for one expert of several."""
+    """What `gptq_` did. Keys are parameters' names, followed by `[n]` for one expert or convolution group."""
 
     uncalibrated: dict[str, str]  # why each of these was rounded as `quantize_` would round it
     dead_inputs: dict[str, int]  # how many inputs were always zero; their weights are rounded to nearest

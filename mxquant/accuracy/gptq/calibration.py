@@ -2,17 +2,20 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 from tqdm.auto import tqdm
 
 from mxquant import ops
+from mxquant._layers import CONVOLUTIONS, kernel_positions
 from mxquant.accuracy.batches import Batch, is_causal
 from mxquant.accuracy.gptq.fisher import Fisher
 from mxquant.accuracy.gptq.replay import Replay
 from mxquant.accuracy.gptq.solver import Solver, Statistics, same_tokens
 from mxquant.accuracy.gptq.trace import Group, Trace
+from mxquant.accuracy.interception import group_count
 from mxquant.accuracy.paging import note_use
 from mxquant.formats import Format
 from mxquant.quantize import Target
@@ -71,9 +74,9 @@ class Calibration:
 
     def _quantize(self, replay: Replay, group: Group) -> dict[int, MXTensor]:
         results = {index: self._rounded[index] for index in group.members}
-        shape = results[group.members[0]].packed.shape
-        experts: list[int | None] = [None] if len(shape) == 2 else list(range(shape[0]))
-        count = max(1, _HESSIAN_BYTES // max(1, 4 * shape[-1] ** 2))
+        target = self.targets[group.members[0]]
+        experts = _matrices(target)
+        count = max(1, _HESSIAN_BYTES // max(1, 4 * _width(target) ** 2))
         for start in range(0, len(experts), count):
             some = experts[start : start + count]
             statistics = self._collect(replay, group, some)
@@ -94,7 +97,7 @@ class Calibration:
 
     def _statistics(self, replay: Replay, group: Group, experts: list[int | None]) -> dict[int | None, Statistics]:
         target = self.targets[group.members[0]]
-        width, device = target.weight.shape[target.axis], target.weight.device
+        width, device = _width(target), target.weight.device
         # Pairing inputs with the dense model's needs the same tokens in both, which routing to experts does not give.
         # It also needs a weight that is used once: a second use would correct the same error again.
         paired = group.once and not target.tied and experts == [None]
@@ -108,7 +111,8 @@ class Calibration:
                 if expert not in result or not x.numel():
                     continue
                 if (activations := self._rounded[group.members[0]].activations) is not None:
-                    x = ops.dequantize(ops.cast(x, activations), torch.float32)
+                    positions = x.unflatten(-1, (kernel_positions(target.module), -1))
+                    x = ops.dequantize(ops.cast(positions, activations), torch.float32).flatten(-2)
                 rows = [batch.rows(x)]
                 if aligned:
                     rows.append(batch.rows(dense[0][1]))
@@ -126,9 +130,12 @@ class Calibration:
     def _solve(self, statistics: Statistics, format: Format, results: dict[int, MXTensor], expert: int | None) -> None:
         targets = [self.targets[index] for index in results]
         names = [target.fqn if expert is None else f"{target.fqn}[{expert}]" for target in targets]
-        pick = ... if expert is None else expert
+        pick: Any = ... if expert is None else expert
+        if expert is not None and isinstance(targets[0].module, CONVOLUTIONS):
+            outputs = len(targets[0].weight) // group_count(targets[0])
+            pick = slice(expert * outputs, (expert + 1) * outputs)
         with torch.autocast(statistics.hessian.device.type, enabled=False):
-            solver = Solver(statistics, format)
+            solver = Solver(statistics, format, kernel_positions(targets[0].module))
             if solver.problem:
                 self.uncalibrated.update(dict.fromkeys(names, solver.problem if statistics.reached else _UNREACHED))
                 return
@@ -139,6 +146,18 @@ class Calibration:
             self.dead_inputs.update(dict.fromkeys(names, solver.dead))
         if solver.singular:
             self.singular.extend(names)
+
+
+def _matrices(target: Target) -> list[int | None]:
+    """The index of each matrix that has inputs of its own: an expert, or a convolution group. None is the whole."""
+    if isinstance(target.module, CONVOLUTIONS):
+        return [None] if target.module.groups == 1 else list(range(target.module.groups))
+    return [None] if target.weight.dim() == 2 else list(range(len(target.weight)))
+
+
+def _width(target: Target) -> int:
+    """The number of values that one output sums over."""
+    return target.weight.shape[target.axis] * kernel_positions(target.module)
 
 
 def _finite(x: torch.Tensor) -> bool:

@@ -31,7 +31,7 @@ _UNEVEN = 4.0
 
 
 class Fisher:
-    """Statistics by target number, from a backward pass for each of the first batches. Experts have none."""
+    """Statistics by target number, from a backward pass for each of the first batches. Only 2-D weights have any."""
 
     def __init__(self, model: nn.Module, targets: Sequence[Target], batches: Sequence[Batch]) -> None:
         """Raises RuntimeError if the backward pass fails."""
@@ -50,7 +50,7 @@ class Fisher:
 
     def _multiply(self, batch: Batch, product: Product) -> Tensor:
         y = product.dense()
-        if product.operand.experts is not None or not torch.is_grad_enabled():
+        if product.target.weight.dim() > 2 or not torch.is_grad_enabled():
             return y
         return self._gradients.tap(y, functools.partial(self._add, batch, product.index, product.features))
 

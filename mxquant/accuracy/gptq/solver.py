@@ -108,17 +108,12 @@ def round_to(x: Tensor, element: Element) -> Tensor:
     return x.add_(shift).sub_(shift)
 
 
-def _to_stored_basis(x: Tensor, format: Format) -> Tensor:
-    """The last dimension of x in the basis that the format stores: padded to whole blocks, and rotated."""
-    blocks = reference.to_blocks(x, format)
-    return (reference.rotate(blocks) if format.hadamard else blocks).flatten(-2)
-
-
 class Solver:
     """Factors one Hessian, and rounds the matrices that share it. If factoring fails, `problem` says why."""
 
-    def __init__(self, statistics: Statistics, format: Format) -> None:
-        self.format = format
+    def __init__(self, statistics: Statistics, format: Format, positions: int = 1) -> None:
+        """The inputs of a convolution are its channels at each of the kernel's `positions`, each in its own blocks."""
+        self.format, self.positions = format, positions
         self.problem: str | None = None
         hessian = statistics.hessian.tril().add_(statistics.hessian.tril(-1).T)
         mean = hessian.diagonal().mean()
@@ -129,7 +124,7 @@ class Solver:
         self.dead = int((hessian.diagonal() == 0).sum())
         self.singular = statistics.rows < len(hessian) - self.dead or _singular(hessian)
 
-        hessian = _to_stored_basis(_to_stored_basis(hessian, format).T, format)
+        hessian = self._to_stored_basis(self._to_stored_basis(hessian).T)
         damping = DAMPING * min(1, DAMPING_ROWS / statistics.rows) ** 0.5
         hessian.diagonal().add_(damping + DAMPING_PER_INPUT * min(1, len(hessian) / statistics.rows))
         try:
@@ -139,11 +134,12 @@ class Solver:
         self.drift = None if statistics.drift is None else statistics.drift / mean
 
     def solve(self, weights: list[Tensor], outs: list[Packed], couplings: Sequence[list[Tensor]] = ()) -> None:
-        """Overwrite `outs`, the plain roundings of [outputs, inputs] `weights`. Tensor and row scales are kept.
+        """Overwrite `outs`, the plain roundings of [outputs, ..., inputs] `weights`. Tensor and row scales are kept.
 
         `couplings` holds `Fisher.couplings` for each weight, if they are known.
         """
-        targets = self._target(torch.cat([weight.float() for weight in weights])).split(list(map(len, weights)), 1)
+        joined = torch.cat([weight.flatten(1).float() for weight in weights])
+        targets = self._target(joined).split(list(map(len, weights)), 1)
         if not any(couplings):
             self._round(targets, outs)
             return
@@ -174,14 +170,19 @@ class Solver:
         values = rounded[restore].unflatten(0, (len(scales), format.block_size)) / scales.unsqueeze(1)
         for part, out in zip(values.flatten(0, 1).split(sizes, 1), outs, strict=True):
             codes = reference.encode(round_to(part.T.contiguous(), element), element)
-            out.qdata.copy_(reference.pack(codes, element.bits))
+            out.qdata.copy_(reference.pack(codes, element.bits).view(out.qdata.shape))
         return rounded.split(sizes, 1)
+
+    def _to_stored_basis(self, x: Tensor) -> Tensor:
+        """The last dimension of x in the basis that the format stores: padded to whole blocks, and rotated."""
+        blocks = reference.to_blocks(x.unflatten(-1, (self.positions, -1)), self.format)
+        return (reference.rotate(blocks) if self.format.hadamard else blocks).flatten(-3)
 
     def _target(self, weight: Tensor) -> Tensor:
         """The unrounded weights that best give the dense outputs from the quantized model's inputs."""
-        target = _to_stored_basis(weight, self.format).T[self.order].contiguous()
+        target = self._to_stored_basis(weight).T[self.order].contiguous()
         if self.drift is not None:
-            correction = _to_stored_basis(weight @ self.drift.T, self.format).T[self.order]
+            correction = self._to_stored_basis(weight @ self.drift.T).T[self.order]
             correction = torch.linalg.solve_triangular(self.factor.T, correction, upper=True)
             target += torch.linalg.solve_triangular(self.factor, correction, upper=False)
         return target
@@ -234,9 +235,9 @@ def _singular(hessian: Tensor) -> bool:
 def _choose_scales(target: Tensor, costs: Tensor, out: Packed) -> Tensor:
     """Store the scales of least weighted error in `out`, and return their values as [blocks, outputs]."""
     format = out.format
-    blocks = target.unflatten(0, (format.blocks(out.length), format.block_size))
+    blocks = target.unflatten(0, (-1, format.block_size))
     if format.row_scaled:
-        return out.scale.T.expand(len(blocks), -1)
+        return out.scale.flatten(1).T.repeat_interleave(format.blocks(out.length), 0)
     amax = blocks.abs().amax(1)
     if out.tensor_scale is None:
         first = reference.e8m0_scales(amax, Format(format.elem_dtype, format.block_size))
@@ -257,7 +258,7 @@ def _choose_scales(target: Tensor, costs: Tensor, out: Packed) -> Tensor:
         squares = round_to(scaled.clone(), format.element).sub_(scaled).square_()
         error = (costs @ squares).squeeze(1) * (scale / unit).square()  # in units that cannot overflow
         best, least = torch.where(error < least, codes, best), torch.minimum(error, least)
-    out.scale.copy_(best.T)
+    out.scale.copy_(best.T.reshape(out.scale.shape))
     return values(best)
 
 

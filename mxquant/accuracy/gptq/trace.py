@@ -79,7 +79,7 @@ class Trace:
         self.fingerprints[-1].setdefault(index, []).append(values)
         last = self._last  # Holding the last input keeps its address from being used again.
         shared = last is not None and x.is_set_to(last[0]) and values == last[1]
-        plain = product.operand.experts is None
+        plain = target.weight.dim() == 2  # Experts and convolutions take only parts of their input.
         number = last[2] if last is not None and shared and plain else next(self._numbers)
         self._last = (x, values, number) if plain else None
         self._sources[index].append(number)

@@ -16,6 +16,7 @@ from peft.utils.save_and_load import has_valid_embedding_base_layer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from mxquant._layers import CONVOLUTIONS
 from mxquant._pickling import picklable
 from mxquant.hf.adapters import rounding
 from mxquant.hf.adapters.cost import MergeCost
@@ -248,6 +249,10 @@ def _substitute(layer: Any, siblings: list[nn.Module]) -> nn.Module:
         raise TypeError(
             "PEFT takes a packed embedding for a linear layer. Leave it out of target_modules, or first call "
             "config._register_custom_module({torch.nn.Embedding: peft.tuners.lora.Embedding})"
+        )
+    if isinstance(module, CONVOLUTIONS):
+        raise TypeError(
+            "PEFT takes a packed convolution for a linear layer. Leave it out of target_modules, or keep it dense"
         )
     if isinstance(layer, TorchaoLoraLinear):  # PEFT corrects this setting only for dense layers.
         transposed = isinstance(module, Conv1D)

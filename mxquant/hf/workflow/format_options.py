@@ -13,7 +13,7 @@ from mxquant.accuracy import budget
 from mxquant.config import MXConfig
 from mxquant.formats import ELEMENTS, check_choice
 from mxquant.hf.formats import FORMATS
-from mxquant.quantize import Target, plan
+from mxquant.quantize import Target, has_packable_dtypes, plan
 from mxquant.quantize.recipes import ConfigOrRecipe, Rules, recipe_of
 
 
@@ -46,7 +46,7 @@ class FormatOptions:
     def recipe(self, model: Any) -> FqnToConfig:
         """The recipe when there is no budget. The model may be on the meta device."""
         options_for, ties = self._options(model), model.all_tied_weights_keys
-        targets = plan(model, lambda *_: True, ties=ties).targets
+        targets = plan(model, has_packable_dtypes, ties=ties).targets
         firsts = {target.fqn: next(iter(options_for(target)), None) for target in targets}
         return recipe_of({fqn: config for fqn, config in firsts.items() if config})
 
