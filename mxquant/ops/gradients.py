@@ -1,7 +1,6 @@
 """`torch.ops.mxquant.linear_gradients`: a linear layer's two backward products, on MX operands."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mxquant.formats import Format, parse_format
@@ -13,31 +12,36 @@ from mxquant.ops.seeds import for_this_rank
 # An e2m1 block holds integers up to 12 times a power of two, so rounding it to int8 is exact. Passing this as the
 # activations' format lets the CPU's matmul multiply bytes.
 _INT8 = Format("int8")
-# Balancing costs a copy of each operand, so it is done only where it would cut the product's variance by this factor.
-_LEAST_GAIN = 1.5
+# Balancing copies both operands, so it waits until the largest column is this many times the smallest.
+_UNEVEN = 4
 
 
-def _balanced(a: Tensor, b: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    """Operands with the same `a @ b.T`, in which column i of `a` is as large as column i of `b`.
+def _column_sizes(x: Tensor) -> Tensor:
+    """The largest magnitude in each column. `abs` would copy x, and `aminmax` is many times slower on the CPU."""
+    return torch.maximum(x.amax(0), -x.amin(0))
+
+
+def _balanced(grad: Tensor, operand: Tensor) -> tuple[Tensor, Tensor]:
+    """Tensors with the same `grad @ operand.T`, in which no column of `operand` swamps the others.
 
     A block's rounding error follows its largest values. So a token with a huge input and a tiny gradient, such as an
-    attention sink, would add little to the product and still swamp the other tokens of its block.
+    attention sink, would add little to the product and much to its error. That cannot happen while the columns of
+    `operand` are of similar size. Otherwise each is scaled to the size of the same column of `grad`.
     """
-    if not a.numel() or not b.numel():
-        return a, b
-    size_a, size_b = (torch.maximum(x.amax(0), -x.amin(0)).float() for x in (a, b))
-    u, v = (F.pad(size / size.max(), (0, -len(size) % block_size)).view(-1, block_size) for size in (size_a, size_b))
-    # Each block adds a variance of |u|^2 |v|^2, which balancing brings down to (u . v)^2. A NaN or Inf gives False.
-    helps = (u.square().sum(1) * v.square().sum(1)).sum() > _LEAST_GAIN * (u * v).sum(1).square().sum()
-    if a.is_cpu and not helps:  # On another device, reading the answer would wait for it.
-        return a, b
-    factor, is_used = size_b.sqrt() / size_a.sqrt(), (size_a > 0) & (size_b > 0)
-    return a * factor.where(is_used, 0).where(helps, 1), b * factor.reciprocal().where(is_used, 0).where(helps, 1)
+    if not grad.numel() or not operand.numel():
+        return grad, operand
+    smallest, largest = (sizes := _column_sizes(operand)).aminmax()
+    is_uneven = largest > _UNEVEN * smallest
+    if grad.is_cpu and not is_uneven:  # On another device, reading the answer would wait for it.
+        return grad, operand
+    roots = torch.stack([sizes.float(), _column_sizes(grad).float()]).sqrt().nan_to_num(torch.nan, torch.nan)
+    factor = (roots[0] / roots[1]).where(is_uneven, 1)
+    # A column of zeros clears its counterpart. One with a NaN or an Inf leaves both as they are.
+    return grad * factor.nan_to_num(1, 1), operand * factor.reciprocal().nan_to_num(1, 1)
 
 
 def _product(a: Tensor, b: Tensor, format: Format, stochastic: bool, dtype: torch.dtype) -> Tensor:
     """An estimate of `a @ b.T` from both operands cast along their rows. Either may be a transposed view."""
-    a, b = _balanced(a, b, format.block_size)
     seed_a = seed_b = signs = None
     if stochastic or format.hadamard:
         seed_a, seed_b, bits = for_this_rank(torch.randint(-(2**63), 2**63 - 1, (3,), device=a.device))
@@ -58,9 +62,10 @@ def _gradients(
     format = parse_format(spec)
     grad_x, grad_weight = grad.new_empty(0), weight.new_empty(0)
     if of_input:
-        grad_x = _product(grad, weight.movedim(axis, 0), format, stochastic, grad.dtype)
+        grad_x = _product(*_balanced(grad, weight.movedim(axis, 0)), format, stochastic, grad.dtype)
     if x is not None:
-        a, b = (grad.T, x.T) if axis else (x.T, grad.T)
+        by_output, by_input = _balanced(grad.T, x.T)
+        a, b = (by_output, by_input) if axis else (by_input, by_output)
         grad_weight = _product(a, b, format, stochastic, grad.dtype).to(weight.dtype)
     return grad_x, grad_weight
 

@@ -115,6 +115,15 @@ def test_one_output_feature_does_not_swamp_the_input_s_gradient(dtype, of_weight
     assert relative_error(gradients(switched(dense), x, grad)[0], gradients(dense, x, grad)[0]) < 1.2 * usual
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_token_whose_gradient_is_not_finite_leaves_the_others_alone(bad):
+    dense, x, grad = nn.Linear(64, 48), torch.randn(32, 64), torch.randn(32, 48)
+    dense.weight.data[5] *= 30
+    grad[0, 5] = bad
+    found, exact = gradients(switched(dense), x, grad)[0], gradients(dense, x, grad)[0]
+    assert not found[0].isfinite().any() and relative_error(found[1:], exact[1:]) < 0.4
+
+
 @pytest.mark.parametrize("elem_dtype", ["fp4_e2m1", "fp8_e4m3"])
 def test_nearest_gradients_are_products_of_torchao_casts(oracle, make_layer, elem_dtype):
     mx = oracle("torchao.prototype.mx_formats.mx_tensor")
