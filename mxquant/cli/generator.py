@@ -72,6 +72,7 @@ class TextGenerator:
         if self.keeps_layers:
             arguments["config"] = FqnToConfig({})
         dtype = args.given_dtype or _fastest_dtype(self.device)
+        arguments |= source.location.options  # so that the weights come from the same revision as the tokenizer
         self.model = hf.quantize(
             args.model, dtype=dtype, device=self.device, trust_remote_code=args.trust_remote_code, **arguments
         )

@@ -357,7 +357,7 @@ def test_tokenizers_that_are_refused(hf, gguf, oracle, tmp_path):
         (folding, ValueError, "cannot tokenize as this tokenizer does"),
         (stripping, ValueError, "sets for '<mask>'"),
         (words, ValueError, "this tokenizer is WordLevel"),
-        (sentencepiece(legacy=False), ValueError, 'around special tokens.*"legacy": true'),
+        (sentencepiece(legacy=False), ValueError, "around special tokens.*prefix_space='never'"),
         (sentencepiece(chat_template="<s> [INST] {{ messages[0].content }}"), ValueError, "in a chat prompt"),
         (byte_level(add_bos_token=True, chat_template="{{ messages[0].content }}"), ValueError, "adds that token"),
         (byte_level(add_eos_token=True), ValueError, "in a chat prompt.*adds that token"),
@@ -367,6 +367,15 @@ def test_tokenizers_that_are_refused(hf, gguf, oracle, tmp_path):
         with pytest.raises(error, match=message):
             hf.save(model, tmp_path / "model.gguf", tokenizer=tokenizer)
     assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "choice", "message"),
+    [("out", "never", "no effect without"), ("a.gguf", "first", "prefix_space"), ("a.gguf", "never", "does not apply")],
+)
+def test_a_prefix_space_that_would_do_nothing_is_refused(hf, tmp_path, name, choice, message):
+    with pytest.raises(ValueError, match=message):
+        hf.save(build(num_hidden_layers=1), tmp_path / name, tokenizer=byte_level(), prefix_space=choice)
 
 
 def composing():

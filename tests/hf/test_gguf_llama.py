@@ -23,7 +23,7 @@ from gguf_models import (
 )
 from tiny_models import packed, snapshot
 
-from mxquant import MXConfig, MXTensor, quantize_
+from mxquant import MXConfig, MXTensor, cli, quantize_
 
 pytestmark = pytest.mark.slow
 
@@ -165,6 +165,25 @@ def test_sentencepiece(opened, add_prefix_space):
         assert_same_tokens(peer, tokenizer, [*TEXTS, "a</s>b<s>\nc"])
         prompt = tokenizer.apply_chat_template(chat := [{"role": "user", "content": "Hello"}], tokenize=False)
         assert peer.tokenize(prompt, add_special=False) == tokenizer.apply_chat_template(chat)["input_ids"]
+
+
+@pytest.mark.parametrize("start", ["<s>[INST] ", "<s> [INST] "], ids=["as Llama 2", "as Mistral"])
+def test_the_command_takes_a_choice_for_transformers_default_sentencepiece(hf, llama, tmp_path, capsys, start):
+    tokenizer = sentencepiece(legacy=False, chat_template=start + "{{ messages[0].content }} [/INST]")
+    for part in build(config=None, num_hidden_layers=1), tokenizer:
+        part.save_pretrained(tmp_path / "dense")
+    command = ["quantize", str(tmp_path / "dense"), str(file := tmp_path / "model.gguf")]
+    assert cli.main(command) == 1 and "--prefix-space never keeps the ids of chat" in capsys.readouterr().err
+    assert cli.main([*command, "--prefix-space", "never"]) == 0
+    prompt = tokenizer.apply_chat_template(chat := [{"role": "user", "content": "Hello"}], tokenize=False)
+    with llama(file) as peer:
+        assert peer.tokenize(prompt, add_special=False) == tokenizer.apply_chat_template(chat)["input_ids"]
+
+    tokenizer.chat_template, ids = None, tokenizer("a</s>b").input_ids
+    hf.save(build(num_hidden_layers=1), file, tokenizer=tokenizer, prefix_space="always")
+    assert tokenizer("a</s>b").input_ids == ids
+    with llama(file) as peer:
+        assert_same_tokens(peer, tokenizer, TEXTS)
 
 
 @pytest.mark.parametrize("ends", [[7, 9], [7, 9, 11], [630, 631, 7, 9, 11, 13, 15]])

@@ -65,7 +65,7 @@ def from_pretrained(**options):
     return model
 
 
-@pytest.mark.parametrize("failure", [503, CUT, *(pytest.param(s, marks=pytest.mark.slow) for s in (429, 401))])
+@pytest.mark.parametrize("failure", [503, *(pytest.param(s, marks=pytest.mark.slow) for s in (CUT, 429, 401))])
 @pytest.mark.parametrize(
     "part", ["chat_template.jinja", "generation_config.json", "value_head", "tokenizer.json", "model-00002", "/tree/"]
 )
@@ -85,6 +85,7 @@ def test_a_failed_request_is_no_absent_file_to_load(hf, hub, part):
         hf.load(NAME)
 
 
+@pytest.mark.filterwarnings("ignore:GGUF has no place")
 @pytest.mark.parametrize("destination", ["out", "out.gguf"])
 def test_a_save_that_cannot_download_writes_nothing_and_can_be_repeated(hf, hub, tmp_path, destination):
     model, hub.failures = hf.load(NAME, MXConfig()), {"chat_template.jinja": 503}
@@ -97,6 +98,7 @@ def test_a_save_that_cannot_download_writes_nothing_and_can_be_repeated(hf, hub,
     assert loaded.chat_template == byte_level().chat_template
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["offline", "outage", "unreachable"])
 def test_a_complete_cache_needs_no_hub(hub, tmp_path, monkeypatch, how):
     assert run(tmp_path / "online") == 0
@@ -143,6 +145,7 @@ def test_offline_files_that_the_cache_lists_and_lacks_are_named(hf, hub, oracle,
         hf.quantize(NAME, destination=tmp_path / "other", local_files_only=True)
 
 
+@pytest.mark.slow
 def test_a_model_keeps_its_revision(hf, hub, tmp_path):
     models = [
         from_pretrained(revision="v1"),

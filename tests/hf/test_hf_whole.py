@@ -61,6 +61,7 @@ def from_pretrained(name, **options):
     return model
 
 
+@pytest.mark.slow
 def test_an_adapter_is_applied_or_refused(hf, oracle, source, tmp_path, capsys):
     peft = oracle("peft")
     hf.save(base := hf.load(source, MXConfig()), packed := tmp_path / "packed", "mxquant")
@@ -98,6 +99,7 @@ KEYS = {"notes": {"a": [1, None]}, "max_length": 77, "_private": 1, "attn_implem
 KEYS |= {"architectures": ["LlamaWithValueHead"]}
 
 
+@pytest.mark.slow
 @seeded(12)
 @given(
     files=st.dictionaries(st.sampled_from(COPIED + LEFT), st.binary(max_size=8), min_size=4),
@@ -131,10 +133,7 @@ def test_any_folder_survives_with_nothing_lost(
         assert is_named == (name in LEFT), name
     assert all(torch.equal(load_file(out / "model.safetensors")[name], extra[name]) for name in extra)
     assert {key: json.loads(saved["config.json"]).get(key, ...) for key in keys} == {key: KEYS[key] for key in keys}
-    assert byte_level().chat_template in (
-        json.loads(saved["tokenizer_config.json"]).get("chat_template"),
-        saved.get("chat_template.jinja", b"").decode(),
-    )
+    assert saved["chat_template.jinja"].decode() == byte_level().chat_template
     again = hf.load(out)
     assert not hf.save(again, root / "again", format, overwrite=overwrite).not_copied
     assert snapshot(again) == snapshot(model)
@@ -148,6 +147,7 @@ def test_extra_weights_get_an_index_that_keeps_servers_from_loading_them(hf, sou
     assert set(json.loads((out / INDEX).read_text())["weight_map"].values()) == {"model.safetensors"}
 
 
+@pytest.mark.filterwarnings("ignore:GGUF has no place")
 def test_what_a_file_or_a_part_of_the_model_cannot_hold_is_named(hf, source, tmp_path):
     fill(source, {"value_head.safetensors": HEAD})
     save_file(load_file(source / "model.safetensors") | {"mtp.bias": torch.ones(2)}, source / "model.safetensors")
@@ -184,25 +184,28 @@ def describe(tokenizer):
     return tokenizer.special_tokens_map, added, tokenizer.chat_template, tokenizer("a <pad> b<new>")["input_ids"]
 
 
-@pytest.mark.parametrize("has_added_tokens", [False, True])
-def test_the_carried_tokenizer_is_the_same_and_gives_way_to_the_users(
-    hf, source, tmp_path, tokenizer_in, has_added_tokens
-):
+@pytest.mark.parametrize("older_file", [None, "added_tokens.json", "ignored"])
+def test_the_carried_tokenizer_is_the_same_and_gives_way_to_the_users(hf, source, tmp_path, tokenizer_in, older_file):
     special = {"pad_token": {"content": "<pad>", "lstrip": True}, "eos_token": "<s>"}
     fill(source, {"special_tokens_map.json": special, "additional_chat_templates/tools.jinja": b"tools"})
-    if has_added_tokens:
+    if older_file:
         fill(source, {"added_tokens.json": {"<new>": len(byte_level())}})
+    if older_file == "ignored":
+        edit_json(source / "tokenizer_config.json", lambda record: record.update(added_tokens_decoder={}))
     out = tmp_path / "out"
     assert not hf.save(hf.load(source, MXConfig()), out).not_copied
-    assert describe(tokenizer_in(out)) == describe(tokenizer_in(source))
-    assert tokenizer_in(out).pad_token == "<pad>" and tokenizer_in(out).chat_template["tools"] == "tools"
-    (mine := byte_level(chat_template=None)).save_pretrained(out)
+    mine = tokenizer_in(out)
+    assert describe(mine) == describe(tokenizer_in(source))
+    assert (mine.pad_token == "<pad>") == (older_file != "ignored") and mine.chat_template["tools"] == "tools"
+    mine.add_special_tokens({"pad_token": "<mine>", "eos_token": "</s>"})
+    mine.save_pretrained(out)
     assert describe(tokenizer_in(out)) == describe(mine)
 
 
 def test_a_save_replaces_the_earlier_models_files_and_none_of_the_users(hf, original, source, tmp_path, tokenizer_in):
     fill(source, {"value_head.safetensors": HEAD, "LICENSE": b"first", "README.md": b"first", "code.py": b"first"})
-    hf.save(hf.load(source, MXConfig()), out := tmp_path / "out")
+    hf.save(hf.load(source, MXConfig()), tmp_path / "first")
+    out = shutil.copytree(tmp_path / "first", tmp_path / "out", copy_function=shutil.copyfile)  # without the dates
     fill(out, mine := {"README.md": b"mine", "notes.txt": b"mine"})
     second = shutil.copytree(original, tmp_path / "second")
     fill(
@@ -258,15 +261,16 @@ def test_no_spelling_of_a_path_replaces_the_source(hf, source, tmp_path, monkeyp
     for name, destination in spellings(source):
         assert run("quantize", name, destination, "--overwrite") == 1
         assert "is the model itself" in capsys.readouterr().err
+        model = hf.load(name, MXConfig())
         for overwrite in None, True:
             with pytest.raises(ValueError, match="is the model itself"):
-                hf.save(hf.load(name, MXConfig()), destination, overwrite=overwrite)
+                hf.save(model, destination, overwrite=overwrite)
     for file in "model.safetensors", "config.json", "tokenizer.json":
         with pytest.raises(ValueError, match="is the model itself"):
-            hf.save(hf.load("src", MXConfig()), source / file, "gguf")
+            hf.save(model, source / file, "gguf")
     assert visible(source) == before
     for name in "model.gguf", "packed", "packed":  # Beside the source's files, nothing is replaced.
-        hf.save(hf.load("src", MXConfig()), source / name)
+        hf.save(model, source / name)
     assert before.items() < visible(source).items() and not (source / "packed" / "packed").exists()
 
 
@@ -320,6 +324,7 @@ def test_an_absurd_vocabulary_is_refused_on_every_path(hf, source, tmp_path, cap
         type(tiny()).from_pretrained(source, quantization_config=MXConfig(), use_kernels=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saver", ["save_pretrained", "mxquant", "compressed-tensors"])
 def test_shards_do_not_repeat_the_metadata(hf, tmp_path, monkeypatch, saver):
     def saved(name, shard_bytes, config):
@@ -346,6 +351,7 @@ def test_the_memory_footprint_is_the_packed_size(hf, source):
         assert model.get_memory_footprint(return_buffers=False) == layers + 2 * (640 * 64 + 3 * 64)
 
 
+@pytest.mark.slow
 def test_trainer_evaluates_a_packed_model(hf, oracle, source, tmp_path):
     transformers, model = oracle("transformers"), hf.load(source, MXConfig(), dtype="float32")
     arguments = transformers.TrainingArguments(tmp_path / "run", use_cpu=True)

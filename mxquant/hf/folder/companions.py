@@ -1,8 +1,6 @@
 """The files beside a checkpoint's weights. Each is copied to the saved model, written anew, or named as left behind."""
 
 import fnmatch
-import os
-import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -10,19 +8,19 @@ from pathlib import Path, PurePosixPath
 
 from mxquant.checkpoint.records import errors_in, parse_json
 from mxquant.checkpoint.records import field as json_field
-from mxquant.hf.folder.location import Location, walk
+from mxquant.hf.folder.location import Location
 
-TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("spm.model", "normalizer.json", "chat_template.json", *TEMPLATES),
+    *("spm.model", "normalizer.json", "chat_template.json", *_TEMPLATES),
 )
-PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _MODULES = "modules.json"  # sentence-transformers' list of the steps after the model, each in a folder of its own
-_PIPELINE = (_MODULES, "sentence_*_config.json", "config_sentence_transformers.json")
+PIPELINE = (_MODULES, "sentence_*_config.json", "config_sentence_transformers.json")
 # Readers pick these up by name, so an earlier model's must not stay beside a new one.
-STALE = (*TOKENIZER, *PROCESSOR, *_PIPELINE)
+STALE = (*TOKENIZER, *_PROCESSOR, *PIPELINE)
 
 _BOOKKEEPING = (".git", ".gitattributes", ".cache", ".mxquant-*", "__pycache__")  # of tools, and no part of a model
 # Hidden files, which may hold secrets, and what would pass off the result as another format or as a run to resume.
@@ -36,20 +34,22 @@ _MODEL_COPIES = (  # the model's weights in another format, variant or split
     *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "openvino_model*"),
     *("*.tflite", "*.onnx*", "*.gguf", "*.ckpt*", "*.mlmodel", "*.nemo"),
 )
-_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.npz", "*.npy")
+WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.npz", "*.npy")
 _DOCUMENTS = ("*.md", "*.txt", "licen[cs]e*", "notice*", "*.png", "*.jpg", "*.pdf")
 _MOST_BYTES = 10**8  # of a file or a folder that no reader is known to need
-# A copied file is dated this long before the config.json that it came with. Any later write gives it another date,
-# so the next save can tell the earlier model's files from the user's.
-_COPY_AGE_NS = 2_000_000_100
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name.lower(), pattern) for pattern in patterns)
 
 
-def _is_document(name: str) -> bool:
-    return _matches(name, _DOCUMENTS) and not _matches(name, TOKENIZER)
+def matching(names: Iterable[str], patterns: Collection[str]) -> set[str]:
+    return {name for name in names if _matches(name, patterns)}
+
+
+def documents(names: Collection[str]) -> set[str]:
+    """Those that only people read, such as the model card and the licence."""
+    return matching(names, _DOCUMENTS) - matching(names, TOKENIZER)
 
 
 @dataclass
@@ -68,12 +68,9 @@ class Companions:
 
     def leave_unavailable_groups(self) -> None:
         """Leave the whole tokenizer, or the whole pipeline, if one of its files cannot be read."""
-        for group in self.matching(TOKENIZER), self.pipeline & self.copied:
+        for group in matching(self.copied, TOKENIZER), self.pipeline & self.copied:
             if any(self.location.sizes[name] is None for name in group):
                 self.leave(group)
-
-    def matching(self, patterns: Collection[str]) -> set[str]:
-        return {name for name in self.copied if _matches(name, patterns)}
 
     def fetch(self) -> dict[str, Path]:
         """The files to copy, downloaded if need be."""
@@ -88,25 +85,25 @@ def survey(location: Location, own: Collection[str], is_whole: bool = True) -> C
     model_bytes = sum(size or 0 for name, size in sizes.items() if "/" not in name and _matches(name, _MODEL_COPIES))
     result = Companions(location, pipeline=_pipeline_files(location, sizes))
     for entry, files in entries.items():
-        leaves, size = [PurePosixPath(name).name for name in files], sum(sizes[name] or 0 for name in files)
-        has_weights = any(_matches(leaf, _WEIGHTS) for leaf in leaves)
         if _matches(entry, _BOOKKEEPING):
             continue
+        leaves, size = [PurePosixPath(name).name for name in files], sum(sizes[name] or 0 for name in files)
+        has_weights = bool(matching(leaves, WEIGHTS))
         if result.pipeline.issuperset(files):
             is_copied = is_whole
         elif _matches(entry, _NEVER_COPIED):
             is_copied = False
         elif "tokenizer" in entry:
             is_copied = True
-        elif any(_matches(leaf, _MODEL_COPIES) for leaf in leaves) or (has_weights and not is_whole):
+        elif matching(leaves, _MODEL_COPIES) or (has_weights and not is_whole):
             is_copied = False
         else:  # Weights of about the model's size are probably a copy of it.
             is_copied = size <= max(_MOST_BYTES, model_bytes // 2 if has_weights else 0)
         (result.copied if is_copied else result.left).update(files if is_copied else [entry])
     # Offline, or behind a broken link. The tokenizer and the pooling stay in `copied`, so that fetching them raises.
-    needed = result.pipeline | result.matching(("tokenizer.json", "tokenizer_config.json", *TEMPLATES))
+    needed = result.pipeline | matching(result.copied, ("tokenizer.json", "tokenizer_config.json", *_TEMPLATES))
     result.leave(name for name in result.copied - needed if sizes[name] is None)
-    result.leave([name for name in result.copied if _matches(PurePosixPath(name).name, [".*"])])
+    result.leave([name for name in result.copied if PurePosixPath(name).name.startswith(".")])
     return result
 
 
@@ -116,7 +113,7 @@ def _pipeline_files(location: Location, sizes: dict[str, int | None]) -> set[str
     with errors_in(file):
         steps = {json_field(step, "path", str) for step in parse_json(file.read_bytes(), list)}
     folders = tuple(f"{PurePosixPath(step)}/" for step in steps)
-    return {name for name in sizes if _matches(name, _PIPELINE) or name.startswith(folders)}
+    return {name for name in sizes if _matches(name, PIPELINE) or name.startswith(folders)}
 
 
 def expect_tokenizer(location: Location) -> None:
@@ -129,44 +126,5 @@ def fetch_tokenizer(location: Location) -> None:
     """Download whatever a tokenizer may read. transformers would take a failed download for an absent file."""
     expect_tokenizer(location)
     files = survey(location, (), is_whole=False)
-    files.leave([name for name in files.copied if _is_document(name)])
+    files.leave(documents(files.copied))
     files.fetch()
-
-
-def keep_users_files(files: Companions, destination: Path, overwrite: bool | None, has_tokenizer: bool) -> set[str]:
-    """Leave the files that would replace one of the user's, and return those that an earlier save copied there."""
-    present = set(walk(destination, follows_links=False))
-    earlier = _copied_earlier(destination, present)
-    users = present - earlier
-    if overwrite is not None:  # The user's own model card is never replaced.
-        files.leave(filter(_is_document, users))
-        return earlier
-    files.leave(name for name in files.copied if users & {name, *map(str, PurePosixPath(name).parents)})
-    # The files of one tokenizer or pipeline must not be mixed with another's.
-    if not has_tokenizer and any(_matches(name, TOKENIZER) for name in users):
-        files.leave(files.matching(TOKENIZER))
-        earlier = {name for name in earlier if not _matches(name, TOKENIZER)}
-    if _MODULES in users or files.left & files.pipeline:
-        files.leave(files.pipeline)
-        earlier = {name for name in earlier - files.pipeline if not _matches(name, _PIPELINE)}
-    return earlier
-
-
-def _copied_earlier(folder: Path, names: Iterable[str]) -> set[str]:
-    if not (folder / "config.json").is_file():
-        return set()
-    date = (folder / "config.json").stat().st_mtime_ns - _COPY_AGE_NS
-    return {name for name in names if (folder / name).lstat().st_mtime_ns == date}
-
-
-def mark_as_copied(folder: Path, names: Iterable[str]) -> None:
-    """Call this once the folder's config.json is written."""
-    date = (folder / "config.json").stat().st_mtime_ns - _COPY_AGE_NS
-    for name in names:
-        os.utime(folder / name, ns=(date, date))
-
-
-def copy(files: dict[str, Path], folder: Path) -> None:
-    for name, file in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, folder / name)

@@ -42,10 +42,9 @@ class Source:
     location: Location
     files: dict[Path, object]  # the weights and config.json, each with its `identity` when the model was loaded
     is_opened: bool = False  # False until `remember` has filled in the fields below
-    # The tensors that the model has no place for. None if the model has another head or depth than the checkpoint,
-    # whose other parts then do not belong to it.
-    unloaded: dict[str, Stored] | None = None
-    unloaded_names: tuple[str, ...] = ()  # in either case
+    # False if the model has another head or depth than the checkpoint, whose other parts then do not belong to it.
+    is_whole: bool = False
+    unused: dict[str, Stored] = field(default_factory=dict)  # the tensors that the model has no place for
     calibration: dict[str, Stored] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     packed_values: int = 0
@@ -71,14 +70,12 @@ def source_of(model: Any) -> Source | None:
 
 def remember(model: Any, checkpoint: Checkpoint, trust_remote_code: bool) -> None:
     """Note that the model was loaded from this checkpoint."""
-    names = unused_names(model, checkpoint)
-    is_whole = _has_same_class(model, checkpoint.config) and _has_all_layers(model.config, checkpoint.config)
     source = Source(
         checkpoint.location,
         identities(checkpoint.files),
         is_opened=True,
-        unloaded={name: checkpoint.tensors[name] for name in names} if is_whole else None,
-        unloaded_names=tuple(names),
+        is_whole=_has_same_class(model, checkpoint.config) and _has_all_layers(model.config, checkpoint.config),
+        unused={name: checkpoint.tensors[name] for name in unused_names(model, checkpoint)},
         calibration=checkpoint.calibration,
         config=checkpoint.config,
         packed_values=sum(math.prod(stored.shape) for stored in checkpoint.tensors.values() if stored.format),
@@ -90,7 +87,7 @@ def remember(model: Any, checkpoint: Checkpoint, trust_remote_code: bool) -> Non
 def unloaded_tensors(model: Any) -> dict[str, Tensor]:
     """The tensors of the model's checkpoint that it has no place for, read now."""
     source = source_of(model)
-    return {name: stored.read() for name, stored in ((source and source.unloaded) or {}).items()}
+    return {name: stored.read() for name, stored in source.unused.items()} if source and source.is_whole else {}
 
 
 def unused_names(model: Any, checkpoint: Checkpoint) -> list[str]:

@@ -92,12 +92,15 @@ def open_checkpoint(location: Location, variant: str | None = None) -> Checkpoin
     )
 
 
-def for_destination(format: str | None, path: Path | None) -> str | None:
+def for_destination(format: str | None, path: Path | None, prefix_space: str | None = None) -> str | None:
     """The format that the user named, or else that the suffix of the destination names."""
     check_choice("format", format, (None, *WRITERS))
-    if format is not None or path is None or path.is_dir():
-        return format
-    return next((name for name, row in FORMATS.items() if row.suffix and path.name.lower().endswith(row.suffix)), None)
+    if format is None and path is not None and not path.is_dir():
+        name = path.name.lower()
+        format = next((key for key, row in FORMATS.items() if row.suffix and name.endswith(row.suffix)), None)
+    if prefix_space is not None and format != "gguf":
+        raise ValueError(f"prefix_space={prefix_space!r} has no effect without format='gguf'; leave it out")
+    return format
 
 
 def is_file(format: str | None) -> bool:

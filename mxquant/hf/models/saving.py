@@ -21,10 +21,8 @@ from mxquant.checkpoint import atomic, manifest
 from mxquant.checkpoint.stored import shard_metadata, write_safetensors
 from mxquant.hf import formats
 from mxquant.hf.folder import companions
-from mxquant.hf.folder import tokenizer as tokenizer_files
-from mxquant.hf.folder.location import walk
 from mxquant.hf.folder.publish import model_files, publishing
-from mxquant.hf.folder.source import Source, source_of
+from mxquant.hf.folder.source import Source
 from mxquant.hf.formats.types import Export
 from mxquant.hf.models import carrying
 from mxquant.hf.models.destination import check_keeps_source, check_may_replace
@@ -91,27 +89,14 @@ def _dropped_keys(config: Any, source: Source) -> dict[str, Any]:
     """The entries of the checkpoint's config.json that transformers takes out of a config, and other tools may read."""
     keys = {*vars(GenerationConfig()), "attn_implementation", "experts_implementation"}
     dropped = {key: value for key, value in source.config.items() if key in keys and not hasattr(config, key)}
-    if source.unloaded is not None and source.config.get("architectures", config.architectures) != config.architectures:
+    if source.is_whole and source.config.get("architectures", config.architectures) != config.architectures:
         dropped["architectures"] = source.config["architectures"] or config.architectures
     return dropped
 
 
-def _write_folder(
-    model: Any, export: Export, carried: carrying.Carried, tokenizer: Any, staged: Path, path: Path
-) -> None:
-    """Write the files that will move to `path` into the empty folder `staged`, config.json last."""
-    carried.write(staged)
-    copies = list(walk(staged, follows_links=False))
-    if tokenizer is not None:
-        tokenizer.save_pretrained(staged)
-    # Without an index, servers load every safetensors file in the folder.
-    kept = (
-        {file.name for file in path.glob("*.safetensors")} - model_files(path) - carried.stale if path.is_dir() else ()
-    )
-    needs_index = bool(kept) or any(staged.glob("*.safetensors"))
-    _write_weights(export.tensors, staged, export.metadata, needs_index)
-    _write_configs(model, export, source_of(model), staged)
-    companions.mark_as_copied(staged, copies)
+def _other_safetensors(path: Path, stale: set[str]) -> set[str]:
+    """Those that will stay in the destination, beside the new weights."""
+    return {file.name for file in path.glob("*.safetensors")} - model_files(path) - stale if path.is_dir() else set()
 
 
 def save(
@@ -121,6 +106,7 @@ def save(
     *,
     tokenizer: Any = None,
     overwrite: bool | None = None,
+    prefix_space: str | None = None,
 ) -> SaveSummary:
     """Save a transformers model with its weights packed.
 
@@ -136,6 +122,8 @@ def save(
         tokenizer: saved in place of the checkpoint's.
         overwrite: by default an earlier model in `folder` is replaced, and no file that you put there. True and False
             save as `mxquant quantize` does with and without `--overwrite`.
+        prefix_space: for GGUF, and a SentencePiece tokenizer that adds a space before the text but not after special
+            tokens, which llama.cpp cannot do. "always" adds it in both places, and "never" in neither.
 
     Returns:
         A summary with the format, the size, and the checkpoint's files that were not copied.
@@ -148,7 +136,8 @@ def save(
         OSError: the folder cannot be written, or a download failed. It still holds one whole model, if it did before.
 
     Warns:
-        UserWarning: the result is compressed-tensors that either transformers or the servers cannot run correctly.
+        UserWarning: transformers or the servers will refuse the folder, or config.json asks for another dtype than the
+            model's; or a GGUF file has no place for a tensor or a generation setting.
     """
     model = uncompiled(model)
     check_no_adapters(model)
@@ -164,7 +153,7 @@ def save(
             f"tokenizer must be a transformers tokenizer, such as AutoTokenizer gives, not {tokenizer!r:.60}"
         )
     path = Path(folder).expanduser()
-    format = formats.for_destination(format, path)
+    format = formats.for_destination(format, path, prefix_space)
     is_file = formats.is_file(format)
 
     def check() -> None:
@@ -173,25 +162,35 @@ def save(
 
     check()
     source = find_source(model)
-    if is_file:
+    if source is None:
+        carried = carrying.Carried()
+    elif is_file:
         carried = carrying.into_file(model, source)
-        if tokenizer is None and source and source.load_tokenizer:
+        if tokenizer is None and source.load_tokenizer:
             tokenizer = source.load_tokenizer()
     else:
-        carried = carrying.into_folder(model, source, path, overwrite, has_tokenizer=tokenizer is not None)
+        carried = carrying.into_folder(model, source, path, overwrite is not None, has_tokenizer=tokenizer is not None)
+    if prefix_space is not None:
+        tokenizer = formats.gguf.with_prefix_space(tokenizer, prefix_space)
     export = formats.export(model, format, tokenizer)
     for note in export.notes:
         warnings.warn(note, stacklevel=2)
 
     stale = [*map(glob.escape, carried.stale), *(() if overwrite is None else companions.STALE)]
     if tokenizer is not None:  # transformers would merge an earlier tokenizer's into it.
-        stale += [tokenizer_files.SPECIAL_TOKENS, tokenizer_files.ADDED_TOKENS]
+        stale += carrying.OLD_TOKEN_FILES
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     with atomic.replacing(path) if is_file else publishing(path, stale, check) as staged:
         if export.write_file:
             export.write_file(staged)
         else:
-            _write_folder(model, export, carried, tokenizer, staged, path)
+            carried.write(staged, exact=overwrite is not None)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(staged)
+            # Without an index, servers load every safetensors file in the folder.
+            needs_index = any(staged.glob("*.safetensors")) or bool(_other_safetensors(path, carried.stale))
+            _write_weights(export.tensors, staged, export.metadata, needs_index)
+            _write_configs(model, export, source, staged)
         size = sum(file.stat().st_size for file in (staged, *staged.rglob("*")) if file.is_file())
         check()  # Another process may have saved there meanwhile.
     return SaveSummary(str(path), export.format, size, export.reason, tuple(carried.left))

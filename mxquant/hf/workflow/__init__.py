@@ -4,9 +4,19 @@
 """
 
 from mxquant.hf.formats import WRITERS
+from mxquant.hf.formats.gguf import PREFIX_SPACES
 from mxquant.hf.workflow.evaluation import evaluate
 from mxquant.hf.workflow.quantizing import CALIBRATION_TOKENS, DISTILLING_TOKENS, quantize
 from mxquant.hf.workflow.source import SourceModel
 from mxquant.hf.workflow.tokens import check_ids
 
-__all__ = ["CALIBRATION_TOKENS", "DISTILLING_TOKENS", "WRITERS", "SourceModel", "check_ids", "evaluate", "quantize"]
+__all__ = [
+    "CALIBRATION_TOKENS",
+    "DISTILLING_TOKENS",
+    "PREFIX_SPACES",
+    "WRITERS",
+    "SourceModel",
+    "check_ids",
+    "evaluate",
+    "quantize",
+]

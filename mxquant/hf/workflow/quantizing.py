@@ -88,6 +88,7 @@ def quantize(
     trust_remote_code: bool = False,
     destination: str | os.PathLike[str] | None = None,
     overwrite: bool | None = None,
+    prefix_space: str | None = None,
     **hub_options: Any,
 ) -> Any:
     """Load and quantize a transformers model, as `mxquant quantize` does before it saves.
@@ -117,6 +118,7 @@ def quantize(
         destination: where `hf.save` will write the result. It is only checked, before the long work. Its suffix can
             stand for `format`.
         overwrite: what `hf.save` will be given, for that check.
+        prefix_space: what `hf.save` will be given, for the check of a GGUF file's tokenizer.
         **hub_options: such as `revision`, `token` and `cache_dir`, as for `from_pretrained`.
 
     Returns:
@@ -130,13 +132,15 @@ def quantize(
     if unknown := sorted(hub_options.keys() - HUB_OPTIONS):
         raise TypeError(f"hf.quantize got an unexpected keyword argument {unknown[0]!r}")
     path = None if destination is None else Path(destination).expanduser()
-    options = FormatOptions(config, formats.for_destination(format, path), bits, max_bytes, head, skip)
+    options = FormatOptions(config, formats.for_destination(format, path, prefix_space), bits, max_bytes, head, skip)
     calibration = Calibration.checked(gptq, distill, calibration_tokens)
     if text is not None and not calibration.needs_text(options):
         raise ValueError(f"text={os.fspath(text)!r} has no effect without gptq=True; add that, or leave it out")
     source = SourceModel(name_or_folder, dtype, device, trust_remote_code, **hub_options)
     if path is not None:
         check_destination(path, options.format, source.location, overwrite)
+    if prefix_space is not None:
+        source.tokenizer = formats.gguf.with_prefix_space(source.tokenizer, prefix_space)
     model = run(source, options, calibration, None if text is None else read_text(text, calibration.tokens))
     # A packed folder can still be converted to a file.
     if path is not None and not model.quantization_summary.weights.quantized and not formats.is_file(options.format):
@@ -184,7 +188,8 @@ def _extra_weight_bytes(source: SourceModel) -> int:
     if source.location.is_file:
         return 0
     files = companions.survey(source.location, {file.name for file in source.checkpoint.files})
-    return sum(source.location.sizes[name] or 0 for name in files.matching(("*.safetensors", "*.bin", "*.pt", "*.pth")))
+    sizes = source.location.sizes
+    return sum(sizes[name] or 0 for name in companions.matching(files.copied, companions.WEIGHTS))
 
 
 def _check(source: SourceModel, format: str | None, recipe: FqnToConfig) -> int:

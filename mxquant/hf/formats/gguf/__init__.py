@@ -6,17 +6,20 @@ tensors, `settings` its keys for a config, `sampling` those for generation, and 
 package.
 """
 
+import copy
 import os
 from typing import Any
 
 from torch import Tensor
 
+from mxquant.formats import check_choice
 from mxquant.hf.folder.checkpoint import Checkpoint
 from mxquant.hf.folder.location import Location
 from mxquant.hf.formats.types import Export
 
 SUFFIX = ".gguf"
 MAGIC = b"GGUF"
+PREFIX_SPACES = ("always", "never")
 
 
 def recognises(location: Location) -> bool:
@@ -44,6 +47,17 @@ def write(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
     from mxquant.hf.formats.gguf import writing
 
     return writing.export(model, state, tokenizer)
+
+
+def with_prefix_space(tokenizer: Any, prefix_space: str) -> Any:
+    """A copy of a SentencePiece tokenizer that adds a space as llama.cpp can: "always" or "never"."""
+    check_choice("prefix_space", prefix_space, PREFIX_SPACES)
+    splitter = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
+    if not hasattr(splitter, "prepend_scheme"):
+        raise ValueError(f"prefix_space={prefix_space!r} does not apply to this tokenizer; leave it out")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.backend_tokenizer.pre_tokenizer.prepend_scheme = prefix_space
+    return tokenizer
 
 
 def stored_bytes(weight: Tensor, name: str | None = None, model: Any = None) -> int:

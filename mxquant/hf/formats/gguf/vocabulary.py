@@ -172,8 +172,9 @@ def _advice(tokenizer: Any, metadata: Metadata, found: list[str]) -> str:
         return ". It adds that token to every prompt; put it in the chat template, or stop the tokenizer from adding it"
     if found and found[0].startswith(_SPACE) and metadata.get(f"{PREFIX}add_space_prefix"):
         return (
-            ". It adds a space both before the text and after each special token, or in neither place. Choose one in "
-            'tokenizer_config.json: "legacy": true for both, or "add_prefix_space": false for neither'
+            ". It adds a space both before the text and after each special token, or in neither place, so you have to "
+            "choose: prefix_space='never' keeps the ids of chat prompts that start with BOS, and "
+            "prefix_space='always' keeps those of plain text"
         )
     return ""
 

@@ -220,7 +220,7 @@ def _notes(model: Any, dropped_keys: list[str]) -> tuple[str, ...]:
     """A sentence for each kind of thing that the file cannot carry."""
     source = source_of(model)
     losses = {
-        "GGUF has no place for these tensors of the checkpoint, so they are left out": (source and source.unloaded),
+        "GGUF has no place for these tensors of the checkpoint, so they are left out": (source and source.unused),
         "the tokenizer is not that of the source file, so these keys are left out": dropped_keys,
         "GGUF has no keys for these generation settings, so llama.cpp will not apply them": sampling.without_keys(
             model.generation_config.to_diff_dict()
