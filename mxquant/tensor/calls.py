@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxquant import _torch_private
-from mxquant.tensor.convolution import call_convolution, trace_convolution
+from mxquant.tensor.convolution import CONVOLUTION_OF_RANK, call_convolution, trace_convolution
 from mxquant.tensor.dispatch import FUNCTION_HANDLERS, overrides
 from mxquant.tensor.layers import call_layer, needs_scales_per_sample, round_each_sample
 from mxquant.tensor.mxtensor import MXTensor
@@ -72,10 +72,7 @@ def _addmm(func: Any, bias: Tensor, x: Tensor, weight: MXTensor) -> Tensor:
     return call_detached(func, bias, x, weight) if out is None else out
 
 
-_CONVOLUTION_RANKS = {F.conv1d: 3, F.conv2d: 4, F.conv3d: 5}
-
-
-@overrides(*_CONVOLUTION_RANKS)
+@overrides(*CONVOLUTION_OF_RANK.values())
 def _convolution(
     func: Any,
     input: Tensor,
@@ -92,7 +89,7 @@ def _convolution(
 def _convolve(func: Any, x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
     if torch.jit.is_tracing() and not isinstance(options[1], str):  # With a named padding, torch records another op.
         return trace_convolution(x, weight, bias, *options)
-    if isinstance(weight, MXTensor) and weight.axis == 1 and weight.dim() == _CONVOLUTION_RANKS[func]:
+    if isinstance(weight, MXTensor) and weight.axis == 1 and CONVOLUTION_OF_RANK.get(weight.dim()) is func:
         if (out := call_convolution(x, weight, bias, *options)) is not None:
             return out
         if needs_scales_per_sample(weight):

@@ -6,7 +6,7 @@ that order, and the result then gets the memory format that a dense weight would
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,11 @@ from mxquant.tensor.products import is_fusable_bias
 from mxquant.tensor.simulation import SHARED_SCALES
 
 aten = torch.ops.aten
+
+CONVOLUTION_OF_RANK: dict[int, Callable[..., Tensor]] = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}  # by the weight's rank
+
+# With this many output channels, int8 products repay the copying of patches, as long as those fit in the caches.
+_WIDE, _MOST_PATCH_VALUES = 256, 1 << 22
 
 
 class Window(NamedTuple):
@@ -72,7 +77,7 @@ def patches(x: Tensor, moves: Sequence[Window]) -> Tensor:
 
 
 def _has_packed_form(weight: Tensor, transposed: bool) -> bool:
-    return isinstance(weight, MXTensor) and weight.axis == 1 and weight.dim() > 2 and not transposed
+    return isinstance(weight, MXTensor) and weight.axis == 1 and weight.dim() in CONVOLUTION_OF_RANK and not transposed
 
 
 @implements(aten.convolution.default, "aten::_convolution")
@@ -80,36 +85,51 @@ def _convolution(func: Any, x: Tensor, weight: MXTensor, bias: Tensor | None, *o
     stride, padding, dilation, transposed, _, groups = options[:6]
     if not _has_packed_form(weight, transposed):
         return NotImplemented
-    check_dense("the input", x)
-    x, bias = to_dense(x), None if bias is None else to_dense(bias)
-    moves = windows(weight.shape[2:], stride, padding, dilation)
-    if groups == 1 and _suits_matrix_product(x, weight, bias, moves):
-        out = ops.linear(patches(x, moves), _as_matrix(weight.packed), bias, weight.activations)
-    else:  # torch also reports bad arguments.
-        values = ops.dequantize(weight.packed, x.dtype).movedim(-1, 1)
-        with _torch_private.no_autocast():
-            out = aten.convolution.default(_rounded(x, weight.activations), values, bias, *options[:6]).movedim(1, -1)
-    return _in_torchs_format(out, x, weight)
+    bias = None if bias is None else to_dense(bias)
+    return _convolve(_multiply, to_dense(x), weight, bias, stride, padding, dilation, groups)
 
 
-def call_convolution(
-    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any
-) -> Tensor | None:
+def call_convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Tensor | None:
     """The shortcut past the dispatcher for a convolution that needs no gradient. None if the call needs torch's way."""
-    if type(x) is not Tensor or type(weight) is not MXTensor or type(bias) not in BIAS_TYPES or groups != 1:
+    if type(x) is not Tensor or type(weight) is not MXTensor or type(bias) not in BIAS_TYPES:
         return None
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)):
         return None
-    plain = x.is_cpu and x.layout == torch.strided and _torch_private.can_bypass_dispatcher()
-    if not plain or isinstance(padding, str):
+    plain = x.is_cpu and x.dim() == weight.dim() and not isinstance(options[1], str)
+    if not plain or not _torch_private.can_bypass_dispatcher():
         return None
-    if not _suits_matrix_product(x, weight, bias, moves := windows(weight.shape[2:], stride, padding, dilation)):
-        return None
+    return _convolve(_multiply_directly, x, weight, bias, *options)
+
+
+def _convolve(multiply: Callable[..., Tensor], x: Tensor, weight: MXTensor, bias: Any, *options: Any) -> Tensor:
+    check_dense("the input", x)
+    stride, padding, dilation, groups = options
+    moves = windows(weight.shape[2:], stride, padding, dilation)
+    if groups == 1 and _suits_matrix_product(x, weight, bias, moves):
+        out = multiply(patches(x, moves), weight, bias)
+    else:  # torch also reports bad arguments.
+        values = ops.dequantize_into(x.new_empty(weight.packed.shape), weight.packed).movedim(-1, 1)
+        with _torch_private.no_autocast():
+            out = CONVOLUTION_OF_RANK[weight.dim()](_rounded(x, weight.activations), values, bias, *options)
+        out = out.movedim(1, -1)
+    return _in_torchs_format(out, x, weight)
+
+
+def _multiply(rows: Tensor, weight: MXTensor, bias: Tensor | None) -> Tensor:
+    return ops.linear(rows, _as_matrix(weight.packed), bias, weight.activations)
+
+
+def _multiply_directly(rows: Tensor, weight: MXTensor, bias: Tensor | None) -> Tensor:
+    """`_multiply` by a linear layer's shortcut, which keeps its description of the weight between calls."""
     matrix = weight._matrix
     if matrix is None or _addresses(matrix) != _addresses(weight):
         matrix = weight._matrix = assemble(_as_matrix(weight.packed), weight.dtype, 1, weight.activations)
-    out = call_layer(patches(x, moves), matrix, bias, 1)
-    return None if out is None else _in_torchs_format(out, x, weight)
+    out = call_layer(rows, matrix, bias, 1)
+    return _multiply(rows, weight, bias) if out is None else out
+
+
+def _addresses(weight: MXTensor) -> list[int]:
+    return [part.data_ptr() for part in weight._parts()]
 
 
 def trace_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
@@ -119,10 +139,6 @@ def trace_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: 
     stride, padding, dilation, extra = (_for_each(value, weight.shape[2:]) for value in (*options[:3], 0))
     flags = False, False, True, True  # for cuDNN
     return _torch_private.convolution(x, weight, bias, stride, padding, dilation, False, extra, options[3], *flags)
-
-
-def _addresses(weight: MXTensor) -> list[int]:
-    return [part.data_ptr() for part in weight._parts()]
 
 
 @implements(aten.convolution_backward.default)
@@ -155,9 +171,14 @@ def _suits_matrix_product(x: Tensor, weight: MXTensor, bias: Tensor | None, move
         return False  # That scale comes from the whole input, and the patches may leave out its largest value.
     if math.prod(kernel) == 1:
         return True
-    # The blocks of all kernel positions must join into one row. Then the smaller temporary is also the faster way.
-    joins = not (inputs % format.block_size or format.row_scaled or format.rowwise)
-    return joins and x.is_cpu and _torch_private.is_plain(x) and len(x) * math.prod(positions) <= outputs
+    if inputs % format.block_size or format.row_scaled or format.rowwise:
+        return False  # The blocks of the kernel's positions do not join into one row.
+    if not x.is_cpu or not _torch_private.is_plain(x):  # A compiled graph must not depend on the input's size.
+        return False
+    rows = len(x) * math.prod(positions)
+    if activations and activations.elem_dtype == "int8" and outputs >= _WIDE:
+        return rows <= outputs or rows * inputs * math.prod(kernel) <= _MOST_PATCH_VALUES
+    return rows <= outputs  # The patches are then smaller than the dequantized weight, and faster too.
 
 
 def _as_matrix(weight: Packed) -> Packed:

@@ -54,7 +54,7 @@ def random_layer(rng, rank):
     groups, padding = rng.choice([1, 1, 1, 2]), rng.choice([0, sizes(0, 1, 2), "same", "valid"])
     return LAYERS[rank](
         groups * rng.choice([32, 40, 64]),
-        rng.choice([6, 96]),
+        rng.choice([6, 96, 256] if rank < 3 else [6, 96]),
         rng.choice([1, sizes(1, 2, 3)]),
         stride=1 if padding == "same" else rng.choice([1, sizes(1, 2, 3)]),
         padding=padding,
