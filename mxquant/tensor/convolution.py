@@ -98,7 +98,8 @@ def call_convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Tensor | 
     plain = x.is_cpu and x.dim() == weight.dim() and not isinstance(options[1], str)
     if not plain or not _torch_private.can_bypass_dispatcher():
         return None
-    return _convolve(_multiply_directly, x, weight, bias, *options)
+    # The result is a view, and autograd restricts writes to views that were made without it.
+    return _convolve(_multiply_directly, x, weight, bias, *options).detach()
 
 
 def _convolve(multiply: Callable[..., Tensor], x: Tensor, weight: MXTensor, bias: Any, *options: Any) -> Tensor:

@@ -278,6 +278,15 @@ def test_transformers_models_save_and_load(hf, oracle, build, tmp_path):
         assert torch.equal(loaded(**batch).logits, model(**batch).logits)
 
 
+def test_a_small_adapter_is_not_merged_away_in_a_convolution_that_was_packed_later(hf, oracle):
+    peft = oracle("peft")
+    model = peft.get_peft_model(network(), peft.LoraConfig(target_modules=["2"]))
+    nn.init.normal_(model.base_model.model[2].lora_B["default"].weight, std=1e-3)
+    quantize_(model, MXConfig(), lambda module, fqn: fqn.endswith("2.base_layer"))
+    with pytest.raises(NotImplementedError, match="dequantize_"):
+        model.merge_and_unload()
+
+
 def test_lora_is_refused_on_a_packed_convolution(hf, oracle):
     peft = oracle("peft")
     with pytest.raises(TypeError, match="packed convolution"):

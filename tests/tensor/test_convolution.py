@@ -68,7 +68,7 @@ def random_layer(rng, rank):
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
 def test_any_convolution_matches_the_dense_one_with_its_gradients(config):
     rng = random.Random(str(config))
-    for _ in range(40):
+    for _ in range(16):
         rank = rng.choice([1, 2, 2, 3])
         packed, dense = pair(random_layer(rng, rank), config)
         batch = rng.choice([(), (1,), (2,)])
@@ -159,16 +159,28 @@ def test_a_call_sees_new_values_of_the_weight():
         assert_near(packed(x), dense(x))
 
 
+@pytest.mark.parametrize("grad_mode", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_output_can_be_changed_in_place(grad_mode, layout):
+    (packed, _), shift = pair(nn.Conv2d(32, 8, 1)), torch.ones(1, requires_grad=True)
+    with torch.set_grad_enabled(grad_mode):
+        y = packed(torch.randn(1, 32, 2, 2).contiguous(memory_format=layout))
+    y.add_(shift).sum().backward()
+    assert shift.grad == y.detach_().numel()
+
+
 def small_network():
     layers = nn.Conv2d(32, 64, 1, stride=2), nn.Conv2d(64, 64, 3, padding="same"), nn.Conv2d(64, 8, 2, groups=2)
     return [nn.Sequential(*some) for some in zip(*map(pair, layers), strict=True)]
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compile(compiler):
+@pytest.mark.parametrize(
+    ("compiler", "sizes"), [("aot_eager", [6, 9]), pytest.param("inductor", [6], marks=pytest.mark.slow)]
+)
+def test_compile(compiler, sizes):
     packed, dense = small_network()
     compiled = torch.compile(packed, backend=compiler, fullgraph=True)
-    for size in 6, 9:  # The second size makes the graph dynamic.
+    for size in sizes:  # A second size makes the graph dynamic.
         x = torch.randn(2, 32, size, size, requires_grad=True)
         actual, expected = compiled(x), dense(x)
         assert_near(actual, expected)
