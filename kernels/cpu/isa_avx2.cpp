@@ -41,7 +41,7 @@ MXQ_INLINE U8 load_6_bits(const uint8_t* from) {
   // Each 16 bits get two codes, in bits 0 to 11 or 4 to 15. The factors move all of them to bits 4 to 15.
   const U8 pairs = lookup(stream, U8(0x02010100 + 0x03030303 * I32{0, 1, 2, 3, 0, 1, 2, 3}));
   const U16 top = U16(pairs) * U16(splat<I32>(0x10010));
-  return U8(((top >> 4) & 0xFF) | ((top >> 2) & 0xFF00));
+  return U8(_mm256_blendv_epi8(Raw(top >> 4), Raw(top >> 2), _mm256_set1_epi16(-0x100)));
 }
 
 template <int kBits>

@@ -62,6 +62,27 @@ MXQ_INLINE U8 to_bytes(U8 codes) {
   }
 }
 
+// Turns one of the four scale bytes in each lane into a float. The constants are members so that instructions read them
+// from memory: where registers are short, GCC would otherwise build them anew for each use.
+struct ScaleDecoder {
+  // Byte 0 is the subnormal 2^-127. Byte 255 shifts to Inf, and Inf * 0 is a NaN.
+  MXQ_INLINE F32 e8m0(U32 word, int byte) const {
+    const I32 shifted = I32(byte == 3 ? word >> 1 : word << (23 - 8 * byte));
+    const F32 factor = F32(greater(shifted & exponent_bits, smallest_e8m0));
+    return mul_add(factor, zero, factor);
+  }
+
+  // A code whose exponent is aligned to float32's is its value over 2^120, subnormals included. All ones is a NaN.
+  MXQ_INLINE F32 e4m3(U32 word, int byte) const {
+    const I32 aligned = (I32(word << (24 - 8 * byte)) >> 4) & e4m3_bits;
+    return F32(aligned | ((aligned & e4m3_nan) == e4m3_nan)) * e4m3_factor;
+  }
+
+  I32 exponent_bits = splat<I32>(kInfBits), smallest_e8m0 = splat<I32>(1 << 22);
+  I32 e4m3_bits = splat<I32>(int32_t(0x87F00000)), e4m3_nan = splat<I32>(0x07F00000);
+  F32 zero = {}, e4m3_factor = splat<F32>(0x1p120f);
+};
+
 // One part of kLanes rows.
 template <int kGroup>
 struct WeightPart {
@@ -109,8 +130,9 @@ class WeightReader {
         });
         unroll<kGroups>([&](auto g) MXQ_LAMBDA {
           const uint64_t group = part * kGroups + g;
-          const I32 top = I32(U32(scales[first_scale + group / 4]) << int(24 - group % 4 * 8));
-          w.factors[g] = __builtin_expect(e8m0, kGroup == 32) ? e8m0_factors(top) : e4m3_factors(top) * row_factors;
+          const U32 word = U32(scales[first_scale + group / 4]);
+          w.factors[g] = __builtin_expect(e8m0, kGroup == 32) ? scale_decoder_.e8m0(word, group % 4)
+                                                              : scale_decoder_.e4m3(word, group % 4) * row_factors;
         });
         // A row may end after the first group. The second meets zeros, but the next row's NaNs would still show.
         if (kGroups == 2 && __builtin_expect(part * 32 + 16 >= left, 0)) {
@@ -177,18 +199,6 @@ class WeightReader {
     }
   }
 
-  // These two decode the top byte of each lane. Byte 255 shifts to Inf, and Inf * 0 is a NaN.
-  static MXQ_INLINE F32 e8m0_factors(I32 top) {
-    const F32 factors = F32(greater((top >> 1) & kInfBits, splat<I32>(1 << 22)));
-    return mul_add(factors, F32{}, factors);
-  }
-
-  // A code whose exponent is aligned to float32's is its value over 2^120, subnormals included. All ones is a NaN.
-  static MXQ_INLINE F32 e4m3_factors(I32 top) {
-    const I32 aligned = (top >> 4) & int32_t(0x87F00000);
-    return F32((aligned & kAbsMask) == 0x07F00000 ? ~I32{} : aligned) * 0x1p120f;
-  }
-
   // Each row's row scale or tensor scale.
   MXQ_INLINE F32 factors_of_rows(int64_t output) const {
     const auto of_rows = [&](const void* floats) MXQ_LAMBDA {
@@ -203,4 +213,5 @@ class WeightReader {
   const Blocks& b_;
   const float* const tensor_scales_;
   const int64_t outputs_;
+  const ScaleDecoder scale_decoder_{};
 };
