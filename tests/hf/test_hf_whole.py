@@ -222,6 +222,14 @@ def test_a_save_replaces_the_earlier_models_files_and_none_of_the_users(hf, orig
     assert "tokenizer.json" in hf.save(model, out).not_copied and visible(out) == before
 
 
+@pytest.mark.parametrize("record", [b"{", {"../src/config.json": "0", "notes.txt": "0", "heads": None}])
+def test_a_damaged_record_of_copies_costs_no_file(hf, source, tmp_path, record):
+    fill(out := tmp_path / "out", {".mxquant-copied.json": record, "notes.txt": b"mine", "heads/a": b"mine"})
+    before = visible(out), visible(source)
+    hf.save(hf.load(source, MXConfig()), out)
+    assert before[0].items() < visible(out).items() and visible(source) == before[1]
+
+
 def test_links_among_the_files(hf, source, tmp_path, capsys):
     fill(source, {"1_Pooling/config.json": b"mean", "modules.json": [{"path": "1_Pooling"}]})
     (farm := tmp_path / "farm").mkdir()

@@ -37,6 +37,7 @@ class Checkpoint:
     load_tokenizer: Callable[[bool], Any]  # takes `trust_remote_code`
     needs_all_tensors: bool = False  # whether a tensor that the model does not use is an error
     calibration: dict[str, Stored] = field(default_factory=dict)  # scales of activations and KV caches, not applied
+    extras: Any = None  # what the format's own writer carries into the next checkpoint
 
     @functools.cached_property
     def limits(self) -> Limits:

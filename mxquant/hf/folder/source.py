@@ -46,6 +46,7 @@ class Source:
     is_whole: bool = False
     unused: dict[str, Stored] = field(default_factory=dict)  # the tensors that the model has no place for
     calibration: dict[str, Stored] = field(default_factory=dict)
+    extras: Any = None
     config: dict[str, Any] = field(default_factory=dict)
     packed_values: int = 0
     load_tokenizer: Callable[[], Any] | None = None
@@ -77,6 +78,7 @@ def remember(model: Any, checkpoint: Checkpoint, trust_remote_code: bool) -> Non
         is_whole=_has_same_class(model, checkpoint.config) and _has_all_layers(model.config, checkpoint.config),
         unused={name: checkpoint.tensors[name] for name in unused_names(model, checkpoint)},
         calibration=checkpoint.calibration,
+        extras=checkpoint.extras,
         config=checkpoint.config,
         packed_values=sum(math.prod(stored.shape) for stored in checkpoint.tensors.values() if stored.format),
         load_tokenizer=functools.partial(checkpoint.load_tokenizer, trust_remote_code),

@@ -53,11 +53,15 @@ def check_keeps_source(model: Any, path: Path, even_if_packed: bool = False) -> 
 def check_destination(path: Path, format: str | None, source: Location, overwrite: bool | None) -> None:
     """Raise what `save` would raise for this destination, so that no long work is lost. Nothing is left there."""
     is_file = formats.is_file(format)
-    check_may_replace(path, is_file, None)
-    if not source.is_local:  # Its weights are not downloaded for a destination that will be refused.
-        check_may_replace(path, is_file, overwrite)
-    with atomic.staging(next(parent for parent in (path, *path.resolve().parents) if parent.is_dir())):
-        pass
+    # A local source is compared with `path` first, so that no error suggests overwriting it. One on the Hub would
+    # have to be downloaded for that.
+    check_may_replace(path, is_file, None if source.is_local else overwrite)
+    parent = next(parent for parent in (path, *path.resolve().parents) if parent.is_dir())
+    try:
+        with atomic.staging(parent):
+            pass
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror} in {parent}") from None
     if not source.is_file:
         _ = source.declaration  # A missing model is reported before its other files.
         source.refuse_adapter()

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,10 +33,6 @@ class Extras(NamedTuple):
     blobs: dict[str, Blob]
 
 
-# An entry lasts as long as the model that was loaded from that location, even if the file is replaced or deleted.
-EXTRAS: weakref.WeakKeyDictionary[Location, Extras] = weakref.WeakKeyDictionary()
-
-
 def checkpoint(location: Location) -> Checkpoint:
     """Open the file and check its header."""
     if not (path := Path(location.name)).is_file():
@@ -48,7 +43,6 @@ def checkpoint(location: Location) -> Checkpoint:
         config, tensors = _model(path, metadata, blobs)
         generation = _own_record(metadata, settings.GENERATION_CONFIG)
         generation = generation or vocabulary.token_ids(metadata) | sampling.from_keys(metadata)
-    EXTRAS[location] = Extras(metadata, {name: blob for name, blob in blobs.items() if name.endswith(_IGNORED)})
     return Checkpoint(
         location,
         config=config,
@@ -60,6 +54,7 @@ def checkpoint(location: Location) -> Checkpoint:
         arrange=conversions_for_own_format,
         load_tokenizer=any_error_in(path)(lambda _: vocabulary.from_keys(metadata)),
         needs_all_tensors=True,  # llama.cpp would use each of them.
+        extras=Extras(metadata, {name: blob for name, blob in blobs.items() if name.endswith(_IGNORED)}),
     )
 
 

@@ -60,7 +60,7 @@ def export(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
         blobs[settings.ROPE_FACTORS] = _float32_blob(rope_factors)
 
     source = source_of(model)
-    extras = (source and reading.EXTRAS.get(source.location)) or reading.Extras({}, {})
+    extras = (source and source.extras) or reading.Extras({}, {})
     blobs |= {name: blob for name, blob in extras.blobs.items() if _layer_of(name) < config.num_hidden_layers}
     metadata = _metadata(model, tokenizer, keys | _storage_keys(model, blobs), extras.metadata)
     notes = _notes(model, [key for key in extras.metadata if key.startswith("tokenizer.") and key not in metadata])
