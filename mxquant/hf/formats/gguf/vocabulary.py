@@ -173,8 +173,8 @@ def _advice(tokenizer: Any, metadata: Metadata, found: list[str]) -> str:
     if found and found[0].startswith(_SPACE) and metadata.get(f"{PREFIX}add_space_prefix"):
         return (
             ". It adds a space both before the text and after each special token, or in neither place, so you have to "
-            "choose: prefix_space='never' keeps the ids of chat prompts that start with BOS, and "
-            "prefix_space='always' keeps those of plain text"
+            "choose: prefix_space='never' for a chat model, whose prompts start with BOS, or prefix_space='always' "
+            "for a base model, which reads plain text"
         )
     return ""
 
