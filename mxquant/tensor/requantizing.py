@@ -66,7 +66,7 @@ def _is_another_tensor(old: Packed, dtype: torch.dtype, values: Tensor) -> bool:
 
 def _checked_cast(old: Packed, dtype: torch.dtype, values: Tensor, keep: Tensor | None, is_update: bool) -> Packed:
     before = ops.dequantize(old, dtype)
-    if _is_unchanged(before, values).all():
+    if torch.equal(before, values) or _is_unchanged(before, values).all():  # The first test is far faster.
         return old
     new = _cast(values, old.format) if keep is None else _cast_partly(values, old, keep)
     before, values = before.float(), values.float()
