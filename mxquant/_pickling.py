@@ -43,7 +43,7 @@ _STORED = {
     "_pickling.QuantizationSummary": ("hf.workflow.quantizing",),
     "_pickling.MergeCost": ("hf.adapters.cost", "hf._adapters.cost.MergeCost"),
     "_pickling.AdaptedWeight": ("hf.adapters.layers", "hf._adapters.layers._Base"),
-    "_pickling._refuse_merge": ("hf.adapters.training",),
+    "_pickling.refuse_merge": ("hf.adapters.training",),
     "_pickling.PackedBackend": ("hf.adapters.layers", "hf._adapters.layers.PackedBackend"),
     "_pickling.PackedEmbedding": ("hf.adapters.layers", "hf._adapters.layers.PackedEmbedding"),
     "_pickling.PackedLinear": ("hf.adapters.layers", "hf._adapters.layers.PackedLinear"),

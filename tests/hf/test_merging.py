@@ -206,15 +206,35 @@ def test_other_methods_merge_or_refuse(peft):
     before = snapshot(model := quantized(NVFP4, dtype=torch.bfloat16))
     assert snapshot(peft.get_peft_model(model, peft.VeraConfig(r=4)).merge_and_unload()) == before
     assert_merges(peft.get_peft_model(quantized(INT8), peft.VeraConfig(r=4, init_weights=False)))
-    for config in peft.LoHaConfig(target_modules=["q_proj"]), peft.IA3Config():
-        model = peft.get_peft_model(quantized(INT8), config)
-        for weight in model.parameters():
-            if weight.requires_grad:
-                weight.data += 1e-3  # a short training run
-        before = snapshot(model)
-        with pytest.raises((NotImplementedError, TypeError), match="dequantize_"):
-            model.merge_and_unload()
-        assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("packed_first", [False, True])
+@pytest.mark.parametrize("size", [1e-3, 0.3], ids=["short training", "long training"])
+@pytest.mark.parametrize("method", ["LoHaConfig", "LoKrConfig", "IA3Config"])
+def test_a_merge_that_bypasses_our_rounding_is_refused(peft, method, size, packed_first):
+    model = nn.Sequential(nn.Linear(64, 64))
+    if packed_first:
+        quantize_(model, INT8)
+    options = {"feedforward_modules": []} if method == "IA3Config" else {}
+    model, x = peft.get_peft_model(model, getattr(peft, method)(target_modules=["0"], **options)), torch.randn(4, 64)
+    quantize_(model, INT8, lambda module, fqn: fqn.endswith("base_layer"))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += size
+    before, expected = snapshot(model), model(x).detach()
+    with pytest.raises(NotImplementedError, match="dequantize_"):
+        model.merge_and_unload()
+    assert snapshot(model) == before
+    dequantize_(model)
+    torch.testing.assert_close(model.merge_and_unload()(x), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_so_is_such_an_unmerge(peft):
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(64, 64)), peft.LoHaConfig(target_modules=["0"]))
+    model.merge_adapter()
+    quantize_(model, INT8)
+    with pytest.raises(NotImplementedError, match="dequantize_"):
+        model.unmerge_adapter()
 
 
 def test_layers_over_other_weights_stay_pefts_own(peft, oracle):

@@ -20,10 +20,12 @@ from mxquant._layers import CONVOLUTIONS
 from mxquant._pickling import picklable
 from mxquant.hf.adapters import rounding
 from mxquant.hf.adapters.cost import MergeCost
-from mxquant.hf.adapters.training import RoundedMerge, adapts_rounded, update_link, weight_name
+from mxquant.hf.adapters.training import RoundedMerge, adapts_rounded, refuse_merge, weight_name
 from mxquant.quantize import dequantize_
 from mxquant.quantize.siblings import sibling_groups
+from mxquant.quantize.swapping import has_packed_weights
 from mxquant.tensor import MXTensor
+from mxquant.training.layers import has_rounded
 
 _costs: weakref.WeakKeyDictionary[nn.Module, MergeCost] = weakref.WeakKeyDictionary()  # one for each model
 
@@ -206,7 +208,7 @@ def on_registration(parent: Any, name: str, child: Any) -> nn.Module | None:
             child = _substitute(child, _siblings(parent, name))
         elif type(child.quantization_backend) is TorchaoBackend:
             child.quantization_backend = PackedBackend(AdaptedWeight(child, _siblings(parent, name)))
-        update_link(child)
+        _update_merge(child)
     if name == "base_layer" and name not in dict(parent.named_children()) and hasattr(parent, "update_layer"):
         # PEFT is constructing `parent`, and makes its first adapter before we can substitute our class.
         vars(parent)["update_layer"] = functools.partial(_initialize, parent, parent.update_layer)
@@ -220,11 +222,29 @@ def on_change(model: nn.Module) -> None:
         for name, child in list(parent.named_children()):
             if isinstance(child, _PackedMerge) and not _adapts_packed(child):
                 child.unmerged = []
-                update_link(child)
+                _update_merge(child)
             elif isinstance(child, TorchaoLoraLinear) and type(child.weight) is nn.Parameter:  # from a stored model
                 setattr(parent, name, _substitute(child, []))
             elif isinstance(child, BaseTunerLayer):
-                setattr(parent, name, child)  # which calls on_registration
+                setattr(parent, name, child)  # which calls on_registration if the weight is packed or rounded
+                _update_merge(getattr(parent, name))
+
+
+def _update_merge(layer: Any) -> None:
+    """Link our layer to a base in quantization-aware training. Have PEFT's refuse a merge that would round badly."""
+    base = layer.get_base_layer()
+    if isinstance(layer, _PackedMerge):
+        if adapts_rounded(layer) and layer not in base.mx_adapters:
+            base.mx_adapters.append(layer)
+        return
+    has_our_backend = isinstance(layer.quantization_backend, PackedBackend)
+    would_round = has_rounded(base) or (has_packed_weights(base) and not has_our_backend)
+    is_refused = would_round and not type(layer).__module__.startswith("peft.tuners.beft")  # BEFT merges only a bias.
+    for method in "merge", "unmerge":
+        if is_refused and (method == "merge" or layer.merged):
+            setattr(layer, method, refuse_merge)
+        elif vars(layer).get(method) is refuse_merge:
+            delattr(layer, method)
 
 
 def _share_cost(model: nn.Module) -> None:

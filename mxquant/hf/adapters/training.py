@@ -77,7 +77,7 @@ class RoundedMerge:
         if not adapts_rounded(self):
             return super().merge(safe_merge, adapter_names)  # type: ignore[misc]
         if not self._is_rounded_with_base():
-            _refuse_merge()
+            refuse_merge()
         with torch.no_grad(), dense_weights():
             weight, count = getattr(self.get_base_layer(), weight_name(self)), len(self.merged_adapters)
             before = weight.clone()
@@ -100,20 +100,10 @@ class RoundedMerge:
         return layer
 
 
-def update_link(layer: Any) -> None:
-    """Have a base in quantization-aware training add this PEFT layer's updates, or else refuse their merge."""
-    if isinstance(layer, RoundedMerge):
-        if adapts_rounded(layer) and layer not in (adapters := layer.get_base_layer().mx_adapters):  # type: ignore[attr-defined]
-            adapters.append(layer)
-    elif any(map(is_rounded, layer.get_base_layer().modules())):
-        layer.merge = _refuse_merge
-    elif vars(layer).get("merge") is _refuse_merge:
-        del layer.merge
-
-
 @picklable
-def _refuse_merge(*args: Any, **kwargs: Any) -> None:
+def refuse_merge(*args: Any, **kwargs: Any) -> None:
     raise NotImplementedError(
-        "this kind of adapter cannot be merged in quantization-aware training, since rounding would undo most of it. "
-        "Use LoRA or DoRA on linear layers, or pack the model with quantize_ and leave the adapter unmerged"
+        "this kind of adapter cannot be merged or unmerged on packed weights, or in quantization-aware training, since "
+        "rounding would undo much of it. Use LoRA, or leave the adapter as it is; to merge it into dense weights, call "
+        "mxquant.dequantize_(model) on the packed model first"
     )
