@@ -1,4 +1,4 @@
-"""Tells transformers and PEFT of packed weights. Their support in `hf` is imported only once a model needs it."""
+"""Tells transformers, PEFT and `training` of packed weights. Each one's support is imported once a model needs it."""
 
 import importlib
 import sys
@@ -9,25 +9,35 @@ from torch import nn
 
 
 def announce(model: nn.Module) -> None:
-    """Update the transformers models and PEFT layers in `model`, after some of its weights were swapped."""
+    """Update the modules in `model` that depend on its weights, after some were swapped or switched to training."""
     pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     if (models := [m for m in model.modules() if isinstance(m, pretrained)]) and (plugin := _transformers_plugin()):
         for module in models:
             plugin.update_quantizer(module)
     if any(map(_is_from_peft, model.modules())):
         _peft_support().on_change(model)
+    if training := _training():  # This comes last, since PEFT's layers are known by their exact classes.
+        training.update_enclosing(model)
 
 
 def watch_peft(packed: type) -> None:
-    """From now on, let `hf.adapters` see, and replace, each module with `packed` parameters that PEFT wraps."""
+    """From now on, let `hf.adapters` see, and replace, what PEFT wraps if its weights are `packed` or rounded."""
+
+    def is_ours(module: nn.Module) -> bool:
+        is_rounded = (training := _training()) and training.has_rounded(module)
+        return is_rounded or any(isinstance(p, packed) for p in module.parameters())
 
     def on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
-        by_peft = child is not None and (_is_from_peft(child) or _is_from_peft(parent))
-        if by_peft and any(isinstance(p, packed) for p in child.parameters()):
+        if child is not None and (_is_from_peft(child) or _is_from_peft(parent)) and is_ours(child):
             return _peft_support().on_registration(parent, name, child)
         return None
 
     nn.modules.module.register_module_module_registration_hook(on_registration)  # type: ignore[arg-type]
+
+
+def _training() -> Any:
+    """None until it is imported, and so until any layer has been switched."""
+    return sys.modules.get("mxquant.training.layers")
 
 
 def _is_from_peft(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from mxquant import _listeners
 from mxquant._layers import weight_axes
 from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig, register_quantize_module_handler
-from mxquant.config import MXConfig, warn_if_enlarged
+from mxquant.config import MXConfig
 from mxquant.formats import Format, block_format, check_dense
 from mxquant.quantize import FilterFn, Summary, model_bytes, plan
 from mxquant.quantize.summary import bits_per_weight
@@ -83,7 +83,6 @@ def _convert(config: MXTrainingConfig, model: nn.Module, filter_fn: FilterFn | N
     if config.forward is not None:
         layers.link_siblings(chosen.targets, config.forward)
     _listeners.announce(model)
-    layers.update_enclosing(model)
 
     size, bits = model_bytes(model), bits_per_weight([place.weight for place in places])
     summary = _TrainingSummary(tuple(place.fqn for place in places), chosen.skipped | missed, size, size, bits)
@@ -95,7 +94,11 @@ def _convert(config: MXTrainingConfig, model: nn.Module, filter_fn: FilterFn | N
 @register_quantize_module_handler(MXTrainingConfig)
 def _transform(module: nn.Module, config: MXTrainingConfig, *, parameter_name: str = "weight") -> nn.Module:
     """What torchao's `quantize_` calls for each module or parameter that it picks."""
-    module = module.layer if isinstance(module, layers.StandIn) else module
+    if config.forward is not None:
+        raise ValueError(
+            "quantization-aware training needs mxquant.quantize_. torchao's quantize_ shows it one layer at a time, so "
+            "a weight that another module reads would train without being rounded"
+        )
     axes = weight_axes(module)
     if parameter_name not in ("weight", *axes):
         raise ValueError(f"MXTrainingConfig applies to a layer's weight, not to {parameter_name!r}")
@@ -103,8 +106,6 @@ def _transform(module: nn.Module, config: MXTrainingConfig, *, parameter_name: s
         raise ValueError(f"MXTrainingConfig cannot apply to this module: {reason}")
     for name in [parameter_name] if parameter_name in axes else axes:
         check_dense(name, weight := getattr(module, name))
-        if isinstance(weight, MXTensor):
-            continue
-        if config.forward is None or not warn_if_enlarged(module, name, config.forward, axes[name]):
+        if not isinstance(weight, MXTensor):
             layers.switch(module, name, axes[name], config)
-    return layers.StandIn(module) if layers.is_rounded(module) else module
+    return module

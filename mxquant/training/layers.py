@@ -7,8 +7,6 @@ since any of them may read its weight: their methods tell `weights` that the mod
 
 import functools
 import inspect
-import pkgutil
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from types import MethodType
@@ -28,8 +26,6 @@ from mxquant.training import gradients, weights
 
 if TYPE_CHECKING:
     from mxquant.training import MXTrainingConfig
-
-_enclosing: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the switched modules that have no trained weight
 
 
 class _Switched(nn.Module):
@@ -120,6 +116,10 @@ def is_rounded(module: nn.Module) -> bool:
     return isinstance(module, Layer) and "mx_config" in vars(module) and module.mx_config.forward is not None
 
 
+def has_rounded(model: nn.Module) -> bool:
+    return any(map(is_rounded, model.modules()))
+
+
 def _dense_weight(module: nn.Module, name: str) -> Tensor | None:
     # DataParallel's replicas and pruned layers hold a weight as a plain attribute.
     return module.__dict__[name] if name in module.__dict__ else next(parameter_tables([module])).get(name)
@@ -200,7 +200,6 @@ def _set_class(module: nn.Module, names: tuple[str, ...] | None) -> None:
         return  # FSDP or a parametrization has added a class of its own, which must stay.
     dense_class = vars(old).get("_dense_class", old)
     module.__class__ = dense_class if names is None else _switched_class(dense_class, names)
-    _enclosing.add(module) if names == () else _enclosing.discard(module)
     for key, value in vars(module).items():  # accelerate's hooks keep the bound `forward`, and call that.
         if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is old.forward:
             vars(module)[key] = MethodType(type(module).forward, module)
@@ -233,14 +232,11 @@ def switch(module: nn.Module, name: str, axis: int, config: "MXTrainingConfig") 
 
 
 def switch_back(module: nn.Module) -> None:
-    """Undo `switch`, and `update_enclosing` for the modules that enclosed no other such layer."""
+    """Undo `switch`."""
     if isinstance(module, Layer) and "_dense_class" in vars(type(module)):
         for name in "mx_config", "mx_axes", "mx_adapters", "mx_siblings":
             del vars(module)[name]
-        _set_class(module, ())  # It may enclose another layer.
-    for other in list(_enclosing):
-        if not any(map(is_rounded, other.modules())):
-            _set_class(other, None)
+        _set_class(module, () if has_rounded(module) else None)
 
 
 def update_enclosing(model: nn.Module) -> None:
@@ -252,7 +248,7 @@ def update_enclosing(model: nn.Module) -> None:
             or uncompiled(module) is not module
         ):
             continue
-        if any(map(is_rounded, module.modules())):
+        if has_rounded(module):
             _set_class(module, ())
             if isinstance(module, nn.TransformerEncoder):  # It would pass nested tensors if its first layer is dense.
                 module.use_nested_tensor = False
@@ -268,28 +264,3 @@ def link_siblings(targets: list[Target], forward: MXConfig) -> None:
             siblings = tuple(zip(parameter_tables(others), (other.mx_adapters for other in others), strict=True))
             for place in target, *target.tied:
                 vars(place.module)["mx_siblings"] = siblings
-
-
-class StandIn(nn.Module):
-    """What torchao's `quantize_` is given in place of a switched layer, since it shows us no other module.
-
-    It sets this on the layer's parent. `_on_registration` thereby learns of the parent, and puts the layer back.
-    """
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-
-
-def _on_registration(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
-    """Resolve a `StandIn`, and let `hf.adapters` replace a PEFT layer over one in quantization-aware training."""
-    if isinstance(child, StandIn):
-        update_enclosing(parent)
-        return child.layer
-    by_peft = child is not None and any(type(module).__module__.startswith("peft.") for module in (parent, child))
-    if by_peft and any(map(is_rounded, child.modules())):
-        return pkgutil.resolve_name("mxquant.hf.adapters.layers:on_registration")(parent, name, child)
-    return None
-
-
-nn.modules.module.register_module_module_registration_hook(_on_registration)  # type: ignore[arg-type]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from mxquant._torch_private import keep_eager_calls_eager, no_subclass_functions, tree_leaves, tree_map_only, version_of
+from mxquant.tensor.mxtensor import to_dense
 
 # The weights that the innermost running method has rounded, each with its version; None if the model is not running.
 # Without this cache, a loop over experts would round the whole stack, and keep it for backward, once for each expert.
@@ -83,11 +84,17 @@ class RoundedWeight(Tensor):
         return cache[key][0]
 
     def merged_with(self, new: Tensor) -> Tensor:
-        """`new`, but with the dense values where it equals the rounded ones, so that `w.data = f(w)` loses nothing."""
+        """The dense values for an assignment of `new`, which in `w.data = f(w)` was computed from the rounded ones.
+
+        Values that it leaves equal to those keep their dense precision. So do the others if they are clearly nearer
+        to the rounded values than to the dense ones, as after a step of SGD or of an EMA: they get only the change.
+        """
         if (new.shape, new.device) != (self.dense.shape, self.dense.device):
             return new
         with torch.no_grad():
-            return torch.where(new == self.rounded().dequantize(), self.dense.to(new.dtype), new)
+            change, dense = new - to_dense(self.rounded()), self.dense.to(new.dtype)
+            is_step = change.float().norm() < 0.9 * (new - dense).where(change != 0, 0).float().norm()
+            return torch.where(is_step | (change == 0), dense + change.to(new.dtype), new)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -104,6 +111,8 @@ class RoundedWeight(Tensor):
                 args = args[0], args[0].merged_with(args[1]), *args[2:]
             if not torch.compiler.is_compiling() and (cache := _cache.get()):
                 cache.clear()
+        elif kind == "export":  # Without gradients the rounded weight is packed, and so could not reach NumPy.
+            args, kwargs = tree_map_only(cls, lambda weight: to_dense(weight.rounded()), (args, kwargs))
         elif kind == "read" or (kind == "move" and not any(map(_is_meta_device, args))):
             args, kwargs = tree_map_only(cls, cls.rounded, (args, kwargs))
         args, kwargs = tree_map_only(cls, lambda weight: weight.dense, (args, kwargs))
@@ -126,7 +135,9 @@ _KINDS = {
     **dict.fromkeys(("T.__get__", "mT.__get__", "H.__get__", "mH.__get__", "real.__get__"), "read"),
     **dict.fromkeys(("size", "dim", "numel", "__len__", "stride", "storage_offset", "element_size"), "metadata"),
     **dict.fromkeys(("data_ptr", "untyped_storage"), "metadata"),
-    **dict.fromkeys(("grad.__get__", "requires_grad.__get__", "register_hook"), "parameter"),
+    **dict.fromkeys(("grad.__get__", "requires_grad.__get__", "is_leaf.__get__", "grad_dtype.__get__"), "parameter"),
+    **dict.fromkeys(("grad", "backward", "register_hook", "register_post_accumulate_grad_hook"), "parameter"),
+    **dict.fromkeys(("cpu", "numpy", "tolist", "__array__", "__repr__"), "export"),
     "__setitem__": "write",
     "to": "move",
 }

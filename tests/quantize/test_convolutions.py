@@ -95,12 +95,11 @@ def test_no_linear_layer_is_enlarged(config, dtype, fewest_inputs):
     assert summary.bytes_after < summary.bytes_before
 
 
-@pytest.mark.parametrize("config", [MXConfig(), MXTrainingConfig(forward=MXConfig())], ids=["packed", "training"])
-def test_torchaos_quantize_makes_the_same_choices(config):
+def test_torchaos_quantize_makes_the_same_choices():
     model, x = network(), inputs()
     expected = quantized(model, MXConfig())(x)
     with pytest.warns(UserWarning, match=r"Conv2d.weight \((40, 2, 3, 3|32, 1, 1, 1)\) stays dense: packing would"):
-        torchao.quantization.quantize_(model, config, everything)
+        torchao.quantization.quantize_(model, MXConfig(), everything)
     with torch.no_grad():
         torch.testing.assert_close(model(x), expected, rtol=0, atol=1e-5)
 

@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-import torchao.quantization
 from helpers import assert_same_bits, relative_error
 from tiny_models import IDS, logits, packed, tiny
 
@@ -107,12 +106,11 @@ def test_gpt_oss_goes_from_its_checkpoint_format_through_training_and_back(hf, t
     assert_same_bits(logits(hf.load(tmp_path / "after")), expected)
 
 
-def test_copies_second_calls_and_torchaos_quantize(build):
+def test_copies_and_second_calls(build):
     model = build("mixtral")
-    dense, theirs = logits(model), copy.deepcopy(model)
+    dense = logits(model)
     quantize_(model, MXTrainingConfig(forward=MXFP4), only_experts)
-    torchao.quantization.quantize_(theirs, MXTrainingConfig(forward=MXFP4), only_experts)
-    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), theirs:
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert torch.equal(logits(twin), logits(model)) and not packed(twin)
     assert not torch.equal(logits(model), dense)
     summary = quantize_(model, MXTrainingConfig())

@@ -129,18 +129,17 @@ def test_multihead_attention_and_the_fused_encoder(filter_fn):
 
 
 @pytest.mark.parametrize("recipe", [False, True])
-def test_torchao_s_quantize(oracle, recipe):
+def test_torchao_s_quantize_can_end_the_training_but_not_start_it(oracle, recipe):
     ao, config = oracle("torchao.quantization"), MXTrainingConfig(forward=MXFP4)
-    model = nn.Sequential(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True), Parent()).eval()
-    modules, classes = list(model.modules()), [type(module) for module in model.modules()]
-    fqns = [fqn for fqn, module in model.named_modules() if isinstance(module, nn.Linear) and "out_proj" not in fqn]
-    ao.quantize_(model, *((ao.FqnToConfig(dict.fromkeys(fqns, config)), None) if recipe else (config,)))
-    assert list(model.modules()) == modules
+    model = nn.Sequential(Parent())
+    with pytest.raises(ValueError, match=r"needs mxquant\.quantize_"):
+        ao.quantize_(model, *((ao.FqnToConfig({"0.up_proj": config}), None) if recipe else (config,)))
+    assert type(model[0].up_proj) is nn.Linear
     with torch.no_grad():
-        expected = model(X[None])
+        expected = aware(model)(X)
         ao.quantize_(model, MXFP4)
-        assert_same_bits(model(X[None]), expected)
-    assert [type(module) for module in modules] == classes
+        assert_same_bits(model(X), expected)
+    assert type(model[0].up_proj) is nn.Linear
 
 
 def test_an_exported_program_rounds_too():
@@ -206,6 +205,43 @@ def test_a_write_during_the_forward_pass_reaches_the_parameter(write):
     assert_same_bits(model.up_proj.weight.detach(), dense.up_proj.weight.detach())
     quantize_(dense, MXFP4)
     assert relative_error(out.detach(), X @ dense.up_proj.weight.T) < 1e-4
+
+
+def _set_data(weight):
+    weight.data = weight.data - 1e-3 * weight.grad
+
+
+def _copy(weight):
+    with torch.no_grad():
+        weight.copy_(weight - 1e-3 * weight.grad)
+
+
+STEPS = {"data": _set_data, "copy_": _copy, "optimizer": lambda weight: torch.optim.SGD([weight], 1e-3).step()}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_training_step_in_a_method_of_the_model(step):
+    class Learner(Parent):
+        def training_step(self, x):
+            weight = self.gate_proj.weight
+            (weight.grad,) = torch.autograd.grad(self(x).sum(), weight)
+            STEPS[step](weight)
+
+    model = aware(copy.deepcopy(dense := Learner()))
+    for _ in range(3):
+        model.training_step(X), dense.training_step(X)
+    torch.testing.assert_close(model.gate_proj.weight, dense.gate_proj.weight)
+
+
+def test_a_hook_can_print_the_weight_and_hand_it_to_numpy():
+    model, seen = aware(Parent(lambda m, x: m.up_proj(x))), []
+    model.up_proj.register_forward_hook(lambda layer, *_: seen.append(layer.weight.detach().cpu().numpy()))
+    model.up_proj.register_forward_hook(lambda layer, *_: seen.append(repr(layer.weight)))
+    with torch.no_grad():
+        model(X)
+    quantize_(model, MXFP4)
+    assert_same_bits(torch.from_numpy(seen[0]), model.up_proj.weight.dequantize())
+    assert seen[1] == repr(torch.from_numpy(seen[0]))
 
 
 @pytest.mark.parametrize("grad", [False, True])

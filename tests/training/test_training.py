@@ -398,10 +398,11 @@ def test_torchao_applies_and_serializes_the_config(oracle):
     config = dataclasses.replace(NEAREST, elem_dtype=torch.float8_e5m2, forward=MXConfig(block_size=64))
     assert configs.config_from_dict(configs.config_to_dict(config)) == config and config.elem_dtype == "fp8_e5m2"
     model, x = network().eval(), torch.randn(5, 40)
+    config = dataclasses.replace(config, forward=None)
     ours = switched(model, config)
     ao.quantize_(model, config)
     assert_all_same(gradients(model, x), gradients(ours, x))
-    ao.quantize_(model, config.forward)
+    ao.quantize_(model, MXConfig()), quantize_(ours, MXConfig())
     assert type(model[0]) is nn.Linear and torch.equal(model(x), ours(x))
 
 
