@@ -37,8 +37,8 @@ def opened(name):
 
 
 def assert_output(output, name):
-    """Backends add up in different orders, so float results match closely and not exactly."""
-    torch.testing.assert_close(output.detach().float(), OUTPUTS[name], rtol=1e-3, atol=1e-4)
+    """The stored result and today's each round activations to 16 bits, which moves a value by up to 1e-4."""
+    torch.testing.assert_close(output.detach().float(), OUTPUTS[name], rtol=1e-3, atol=2e-4)
 
 
 def assert_transformers_model(model, name):
