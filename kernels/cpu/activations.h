@@ -5,9 +5,10 @@
 // - prepare(first, rows, floats) stores some rows, or returns false if one is out of range. Each is zero-padded to
 //   staged_length(), and all together to a multiple of kStagedMultiple;
 // - at(step) points to the first row's Step, and the other rows follow it;
-// - Sums holds the sums of kLanes outputs for a row, and total(sums) makes one vector of them;
-// - Decoded is a WeightPart in the form that the products need;
-// - add_part<rows>() adds the products of one to the sums of a few rows.
+// - Sums<vectors> holds a row's sums for that many vectors of outputs, and total(sums, v) gives the v-th;
+// - decode() gives a WeightPart, of up to kMostVectors vectors, the form that the products need;
+// - add_part<rows>() adds the products of that to the sums of up to kMostRows rows. These are enough to hide the
+//   instructions' latency, and few enough for the registers.
 #pragma once
 
 #include "weight_reader.h"

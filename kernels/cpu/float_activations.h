@@ -18,6 +18,8 @@ template <int kElement, int kGroup>
 class FloatActivations : public ActivationSteps<float[kStep]> {
  public:
   static constexpr bool kRoundsToInt8 = false;
+  static constexpr int kMostVectors = 1, kMostRows = kBytes == 64 ? 4 : 2;
+  template <int>
   using Sums = F32[2];
 
   FloatActivations(const Linear& call, const Blocks& b, ActivationFormat) : ActivationSteps(call, b) {}
@@ -39,7 +41,7 @@ class FloatActivations : public ActivationSteps<float[kStep]> {
     return !any(unusable);
   }
 
-  static MXQ_INLINE F32 total(const Sums& sums) {
+  static MXQ_INLINE F32 total(const Sums<1>& sums, int) {
     return shuffle<every_other, 0>(sums[0], sums[1]) + shuffle<every_other, 1>(sums[0], sums[1]);
   }
 
@@ -49,13 +51,14 @@ class FloatActivations : public ActivationSteps<float[kStep]> {
       unroll<32 / kGroup>([&](auto g) MXQ_LAMBDA {
         U8 largest = {};
         unroll<kGroup / 4>([&](auto i) MXQ_LAMBDA {
-          const U8 quad = w.quads[g * kGroup / 4 + i];
+          const U8 quad = w.quads[g * kGroup / 4 + i][0];
           store(halves[g][2 * i], to_halves(U16(quad) << 8));
           store(halves[g][2 * i + 1], to_halves(U16(quad)));
           largest = greater(largest, quad | 0x80);
         });
         // e4m3's NaN is a code of all ones, but converts to a number. It makes the factor all ones, which is a NaN too.
-        const F32 factor = kElement == kE4M3 ? F32(I32(w.factors[g]) | (I32(largest == 0xFF) != 0)) : w.factors[g];
+        const F32 factor =
+            kElement == kE4M3 ? F32(I32(w.factors[g][0]) | (I32(largest == 0xFF) != 0)) : w.factors[g][0];
         factors[g][0] = shuffle<each_twice, 0>(factor, factor), factors[g][1] = shuffle<each_twice, 1>(factor, factor);
       });
     }
@@ -65,8 +68,10 @@ class FloatActivations : public ActivationSteps<float[kStep]> {
     alignas(kBytes) uint16_t halves[32 / kGroup][kGroup / 2][2 * kLanes];
   };
 
+  static MXQ_INLINE Decoded decode(const WeightPart<kGroup>& w) { return Decoded(w); }
+
   template <int kRows>
-  static MXQ_INLINE void add_part(Sums* sums, const Step* x, const Decoded& w) {
+  static MXQ_INLINE void add_part(Sums<1>* sums, const Step* x, const Decoded& w) {
     typedef uint64_t Pairs __attribute__((vector_size(kBytes)));
     const float* const inputs = opaque(x[0] + w.part * 32);
     const auto& halves = fresh(w.halves);  // Converting from memory saves extracting each half of a vector.

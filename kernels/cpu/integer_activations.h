@@ -38,8 +38,11 @@ class IntegerActivations : public ActivationSteps<IntegerGroup<kArithmetic, kGro
   static constexpr bool kRoundsToInt8 = true;
   static constexpr int kGroups = 32 / kGroup, kQuads = Group::kQuads, kPlanes = Group::kPlanes;
   using Step = Group[kGroups];
-  using Sums = F32[1];
-  using Decoded = const WeightPart<kGroup>&;
+  // Loading the activations takes as long as multiplying them, unless two vectors of weights share each load. Only
+  // AVX-512 has the registers for that.
+  static constexpr int kMostVectors = kBytes == 64 ? 2 : 1, kMostRows = kBytes == 64 ? 4 / kTotals : 2;
+  template <int kVectors>
+  using Sums = F32[kVectors];
 
   IntegerActivations(const Linear& call, const Blocks& b, ActivationFormat rounding)
       : ActivationSteps<Step>(call, b), coding_(element(b.format.element)), rounding_(rounding) {}
@@ -66,13 +69,19 @@ class IntegerActivations : public ActivationSteps<IntegerGroup<kArithmetic, kGro
     return !any(unusable);
   }
 
-  static MXQ_INLINE F32 total(const Sums& sums) { return sums[0]; }
+  static MXQ_INLINE F32 total(const F32* sums, int vector) { return sums[vector]; }
 
-  template <int kRows>
-  static MXQ_INLINE void add_part(Sums* sums, const Step* x, const WeightPart<kGroup>& w) {
+  template <class Part>
+  static MXQ_INLINE const Part& decode(const Part& w) {
+    return w;
+  }
+
+  template <int kRows, int kVectors>
+  static MXQ_INLINE void add_part(Sums<kVectors>* sums, const Step* x, const WeightPart<kGroup, kVectors>& w) {
     unroll<kGroups>([&](auto g) MXQ_LAMBDA {
-      add_group<kRows>(sums, x, w.part, g, w.factors + g,
-                       [&](int quad, int plane, int) MXQ_LAMBDA { return operand(w.quads[g * kQuads + quad], plane); });
+      add_group<kRows>(sums, x, w.part, g, w.factors[g], [&](int quad, int plane, int v) MXQ_LAMBDA {
+        return operand(w.quads[g * kQuads + quad][v], plane);
+      });
     });
   }
 

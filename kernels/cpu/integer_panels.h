@@ -54,11 +54,11 @@ class IntegerPanels : public IntegerActivations<kArithmetic, kGroup> {
       auto* const groups = panel.groups + (w.step * kStep + w.part * 32 - start) / kGroup;
       unroll<8 * X::kPlanes>([&](auto i) MXQ_LAMBDA {
         constexpr int kQuad = i / X::kPlanes, kPlane = i % X::kPlanes;
-        groups[kQuad / X::kQuads].weights[kQuad % X::kQuads][kPlane][v] = X::operand(w.quads[kQuad], kPlane);
+        groups[kQuad / X::kQuads].weights[kQuad % X::kQuads][kPlane][v] = X::operand(w.quads[kQuad][0], kPlane);
       });
-      for (int g = 0; g < X::kGroups; ++g) groups[g].factors[v] = w.factors[g];
+      for (int g = 0; g < X::kGroups; ++g) groups[g].factors[v] = w.factors[g][0];
     };
-    weights_.for_each_part<kElement, kGroup, false>(output, start, start + depth, store_part);
+    weights_.for_each_part<kElement, kGroup, 1, false>(output, start, start + depth, store_part);
   }
 
   const WeightReader weights_;

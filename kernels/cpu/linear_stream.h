@@ -1,5 +1,5 @@
 // The matmul's paths for a few rows of activations, as in decoding. Each weight is read and decoded once, and meets all
-// rows while it is in registers. multiply(output, totals) gives a vector of kLanes outputs for each row.
+// rows while it is in registers. multiply(output, totals) gives kVectors vectors of outputs for each row.
 #pragma once
 
 #include "float_activations.h"
@@ -12,53 +12,58 @@ constexpr int kMostStreamRows = kFastIntegerDots ? 32 : 8, kMostDenseStreamRows 
 template <int kElement, int kGroup, class X>
 class PackedStream : public X {
  public:
-  PackedStream(const Linear& call, const Blocks& b, ActivationFormat rounding)
-      : X(call, b, rounding), b_(b), weights_(call, b) {}
+  static constexpr int kVectors = X::kMostVectors;
 
-  void multiply(int64_t output, F32* totals) const {
+  PackedStream(const Linear& call, const Blocks& b, ActivationFormat rounding)
+      : X(call, b, rounding), b_(b), weights_(call, b), outputs_(call.outputs) {}
+
+  void multiply(int64_t output, F32 (*totals)[kVectors]) const {
     if (this->rows_ == 1) {
-      typename X::Sums sums[1] = {};
-      add_products<true>(output, sums);
-      totals[0] = X::total(sums[0]);
+      for (int v = 0, count = opaque(kVectors); v < count && output + v * kLanes < outputs_; ++v) {
+        typename X::template Sums<1> sums[1] = {};
+        add_products<true, 1>(output + v * kLanes, sums);
+        totals[0][v] = X::total(sums[0], 0);
+      }
       return;
     }
-    typename X::Sums sums[kMostStreamRows];
+    typename X::template Sums<kVectors> sums[kMostStreamRows];
     memset(sums, 0, this->rows_ * sizeof sums[0]);
-    add_products<false>(output, sums);
-    for (int row = 0; row < this->rows_; ++row) totals[row] = X::total(sums[row]);
+    add_products<false, kVectors>(output, sums);
+    for (int i = 0; i < this->rows_ * kVectors; ++i)
+      totals[i / kVectors][i % kVectors] = X::total(sums[i / kVectors], i % kVectors);
   }
 
  private:
-  template <bool kOneRow>
-  MXQ_INLINE void add_products(int64_t output, typename X::Sums* sums) const {
-    // Enough rows at a time to hide the products' latency, and few enough for the registers.
-    constexpr int kRows = kBytes == 64 ? 4 : 2, kPartBytes = kLanes * 4 * element(kElement).bits();
+  template <bool kOneRow, int kCount>
+  MXQ_INLINE void add_products(int64_t output, typename X::template Sums<kCount>* sums) const {
+    constexpr int kRows = X::kMostRows, kWidth = kCount * kLanes, kPartBytes = kWidth * 4 * element(kElement).bits();
     const int rows = kOneRow ? 1 : this->rows_, shift = b_.shift;
     const typename X::Step* const first_step = X::at(0);
     const uint8_t *const data = b_.data, *const scales = b_.scales;
-    const int64_t next_block = (output + kLanes) * b_.per_row, next_byte = next_block * b_.payload;
-    const auto add_part = [&](const WeightPart<kGroup>& part) MXQ_LAMBDA {
-      // No hardware prefetcher follows kLanes rows side by side, so the next ones are fetched in order meanwhile. A
+    const int64_t next_block = (output + kWidth) * b_.per_row, next_byte = next_block * b_.payload;
+    const auto add_part = [&](const WeightPart<kGroup, kCount>& part) MXQ_LAMBDA {
+      // No hardware prefetcher follows so many rows side by side, so the next ones are fetched in order meanwhile. A
       // core may drop a prefetch: on Zen 5, asking for each line twice, a page apart, reads 5% more bytes a second.
       const uint64_t index = 4 * part.step + part.part;
       for (int line = 0; line < kPartBytes; line += 64) {
         prefetch(data, next_byte + index * kPartBytes + line + 4096);
         prefetch(data, next_byte + index * kPartBytes + line);
       }
-      if (part.part % (kGroup / 8) == 0) prefetch(scales, next_block + (index * 32 * kLanes >> shift));
+      if (part.part % (kGroup / 8 / kCount) == 0) prefetch(scales, next_block + (index * 32 * kWidth >> shift));
       const typename X::Step* const x = first_step + part.step * rows;
-      const typename X::Decoded w(part);
+      const auto& w = X::decode(part);
       if (rows & 1) X::template add_part<1>(sums + rows - 1, x + rows - 1, w);
       if constexpr (!kOneRow) {
         if (kRows > 2 && rows & 2) X::template add_part<2>(sums + (rows & -4), x + (rows & -4), w);
         for (int row = 0; row + kRows <= rows; row += kRows) X::template add_part<kRows>(sums + row, x + row, w);
       }
     };
-    weights_.for_each_part<kElement, kGroup, kOneRow>(output, 0, b_.padded(), add_part);
+    weights_.for_each_part<kElement, kGroup, kCount, kOneRow>(output, 0, b_.padded(), add_part);
   }
 
   const Blocks& b_;
   const WeightReader weights_;
+  const int64_t outputs_;
 };
 
 // For a dense weight of type T, which is read in order.
@@ -66,6 +71,7 @@ template <class T>
 class DenseStream {
  public:
   static constexpr bool kRoundsToInt8 = false;
+  static constexpr int kVectors = 1;
 
   DenseStream(const Linear& call, const Blocks&, ActivationFormat) : call_(call), x_(call.rows * staged_length()) {}
 
@@ -77,14 +83,14 @@ class DenseStream {
     return true;
   }
 
-  void multiply(int64_t output, F32* totals) const {
+  void multiply(int64_t output, F32 (*totals)[1]) const {
     const int64_t length = call_.inputs;
     F32 sums[kMostDenseStreamRows][kLanes] = {};
     for (int n = 0; n < lesser<int64_t>(kLanes, call_.outputs - output); ++n) {
       const T* const w = static_cast<const T*>(call_.dense.data) + (output + n) * length;
       for (int row = 0; row < call_.rows; ++row) sums[row][n] = dot(w, x_ + row * staged_length(), length);
     }
-    for (int row = 0; row < call_.rows; ++row) totals[row] = sum_each(sums[row]);
+    for (int row = 0; row < call_.rows; ++row) totals[row][0] = sum_each(sums[row]);
   }
 
  private:
@@ -110,10 +116,11 @@ int32_t multiply_streaming(const Product& product) {
   const Linear& call = product.call;
   const Path path(call, product.b, product.rounding);
   MXQ_TRY(prepare_activations(product, path));
-  return for_each(product.context, ceil_div(call.outputs, kLanes), kLanes * call.inputs / 4, [&](int64_t task) {
-    const int64_t output = task * kLanes;
-    F32 sums[kMostStreamRows];
+  constexpr int kWidth = Path::kVectors * kLanes;
+  return for_each(product.context, ceil_div(call.outputs, kWidth), kWidth * call.inputs / 4, [&](int64_t task) {
+    const int64_t output = task * kWidth;
+    F32 sums[kMostStreamRows][Path::kVectors];
     path.multiply(output, sums);
-    write_outputs(call, 0, call.rows, output, lesser<int64_t>(kLanes, call.outputs - output), sums, kLanes);
+    write_outputs(call, 0, call.rows, output, lesser<int64_t>(kWidth, call.outputs - output), sums, kWidth);
   });
 }

@@ -1,5 +1,5 @@
-// How the matmul reads a packed weight: kLanes rows at a time, transposed so that each row has a lane of its own, with
-// a byte for each value. The four bytes in a lane are a "quad".
+// How the matmul reads a packed weight: a vector or two of rows at a time, transposed so that each row has a lane of
+// its own, with a byte for each value. The four bytes in a lane are a "quad".
 //
 // A row is cut into "steps" of 128 inputs, and a step into four "parts" of 32. A "group" is the inputs of a part that
 // share a scale: 16 for blocks of 16, and otherwise all 32.
@@ -83,12 +83,12 @@ struct ScaleDecoder {
   F32 zero = {}, e4m3_factor = splat<F32>(0x1p120f);
 };
 
-// One part of kLanes rows.
-template <int kGroup>
+// One part of kVectors * kLanes rows.
+template <int kGroup, int kVectors = 1>
 struct WeightPart {
   uint64_t step, part;
-  U8 quads[8];
-  F32 factors[32 / kGroup];
+  U8 quads[8][kVectors];
+  F32 factors[32 / kGroup][kVectors];
 };
 
 class WeightReader {
@@ -98,7 +98,7 @@ class WeightReader {
 
   // Calls body(WeightPart) for the rows from `output` on, from input `begin`, a multiple of kStep, to `end`. Rows past
   // the weight's end give arbitrary lanes. kUnroll keeps a step in registers, which pays if the body is short.
-  template <int kElement, int kGroup, bool kUnroll, class Body>
+  template <int kElement, int kGroup, int kVectors, bool kUnroll, class Body>
   MXQ_INLINE void for_each_part(int64_t output, uint64_t begin, uint64_t end, Body body) const {
     constexpr int kBits = element(kElement).bits(), kGroups = 32 / kGroup;
     constexpr int kWordsPerPart = kBits == 4 ? 4 : 8, kWords = kLanes > kWordsPerPart ? kLanes : kWordsPerPart;
@@ -111,35 +111,40 @@ class WeightReader {
     const int64_t row_bytes = b_.per_row * b_.payload;
     const uint8_t *const data = b_.data + output * row_bytes, *const data_end = b_.data + b_.total * b_.payload;
     const bool e8m0 = b_.format.scale_type == MXQ_SCALE_E8M0;
-    const F32 row_factors = e8m0 ? F32{} : factors_of_rows(output);
-    I32 scales[16], words[kWords];
+    F32 row_factors[kVectors];
+    unroll<kVectors>([&](auto v) MXQ_LAMBDA { row_factors[v] = e8m0 ? F32{} : factors_of_rows(output + v * kLanes); });
+    I32 scales[kVectors][16], words[kVectors][kWords];
     for (uint64_t step = begin / kStep; step * kStep < end; ++step) {
       const uint64_t first_scale = (step - begin / kStep) * kGroups % 16, left = end - step * kStep;
-      if (first_scale == 0) load_scales(output, step * kStep, scales);
-      const auto read_part = [&](uint64_t part) MXQ_LAMBDA {
-        if (part % kPartsPerLoad == 0) {
-          load_columns(data + (step * kStep + part * 32) / 8 * kBits, row_bytes, data_end,
-                       kBits == 6 ? kBytes * 6 / 8 : kBytes, load_codes, words);
-        }
-        WeightPart<kGroup> w;
-        w.step = step, w.part = part;
+      for (int v = 0; v < kVectors && first_scale == 0; ++v) load_scales(output + v * kLanes, step * kStep, scales[v]);
+      const auto read_vector = [&](WeightPart<kGroup, kVectors>& w, int v) MXQ_LAMBDA {
         unroll<8>([&](auto q) MXQ_LAMBDA {
-          const U8 word = U8(words[part % kPartsPerLoad * kWordsPerPart + q * kWordsPerPart / 8]);
-          if constexpr (kBits == 4) w.quads[q] = to_bytes<kElement, q % 2 * 4>(word);
-          if constexpr (kBits > 4) w.quads[q] = word;
+          const U8 word = U8(words[v][w.part % kPartsPerLoad * kWordsPerPart + q * kWordsPerPart / 8]);
+          if constexpr (kBits == 4) w.quads[q][v] = to_bytes<kElement, q % 2 * 4>(word);
+          if constexpr (kBits > 4) w.quads[q][v] = word;
         });
         unroll<kGroups>([&](auto g) MXQ_LAMBDA {
-          const uint64_t group = part * kGroups + g;
-          const U32 word = U32(scales[first_scale + group / 4]);
-          w.factors[g] = __builtin_expect(e8m0, kGroup == 32) ? scale_decoder_.e8m0(word, group % 4)
-                                                              : scale_decoder_.e4m3(word, group % 4) * row_factors;
+          const uint64_t group = w.part * kGroups + g;
+          const U32 word = U32(scales[v][first_scale + group / 4]);
+          w.factors[g][v] = __builtin_expect(e8m0, kGroup == 32)
+                                ? scale_decoder_.e8m0(word, group % 4)
+                                : scale_decoder_.e4m3(word, group % 4) * row_factors[v];
         });
         // A row may end after the first group. The second meets zeros, but the next row's NaNs would still show.
-        if (kGroups == 2 && __builtin_expect(part * 32 + 16 >= left, 0)) {
-          w.factors[kGroups - 1] = F32{};
+        if (kGroups == 2 && __builtin_expect(w.part * 32 + 16 >= left, 0)) {
+          w.factors[kGroups - 1][v] = F32{};
           if constexpr (!ByteCoding(element(kElement)).is_integer)
-            w.quads[4] = w.quads[5] = w.quads[6] = w.quads[7] = U8{};
+            unroll<4>([&](auto q) MXQ_LAMBDA { w.quads[4 + q][v] = U8{}; });
         }
+      };
+      const auto read_part = [&](uint64_t part) MXQ_LAMBDA {
+        for (int v = 0; v < kVectors && part % kPartsPerLoad == 0; ++v) {
+          load_columns(data + v * kLanes * row_bytes + (step * kStep + part * 32) / 8 * kBits, row_bytes, data_end,
+                       kBits == 6 ? kBytes * 6 / 8 : kBytes, load_codes, words[v]);
+        }
+        WeightPart<kGroup, kVectors> w;
+        w.step = step, w.part = part;
+        unroll<kVectors>([&](auto v) MXQ_LAMBDA { read_vector(w, v); });
         body(w);
       };
       if constexpr (kUnroll) {
