@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from mxquant._layers import CONVOLUTIONS
 from mxquant._pickling import picklable
+from mxquant._torch_private import parameter_tables
 from mxquant.hf.adapters import rounding
 from mxquant.hf.adapters.cost import MergeCost
 from mxquant.hf.adapters.training import RoundedMerge, adapts_rounded, refuse_merge, weight_name
@@ -90,12 +91,14 @@ def _initialize(layer: Any, update_layer: Callable[..., None], /, adapter_name: 
     packed = getattr(module, name, None)
     if not isinstance(packed, MXTensor) or packed.is_meta:
         return update_layer(adapter_name, *args, **kwargs)
-    setattr(module, name, _frozen(packed.dequantize()))
+    # Not setattr: with `low_cpu_mem_usage`, PEFT moves each parameter that is registered now to the meta device.
+    parameters = next(parameter_tables([module]))
+    parameters[name] = _frozen(packed.dequantize())
     try:
         update_layer(adapter_name, *args, **kwargs)
         is_rewritten = not torch.allclose(getattr(module, name), packed.dequantize(), 0, 0, equal_nan=True)
     finally:
-        setattr(module, name, packed)
+        parameters[name] = packed
     if is_rewritten:
         layer.delete_adapter(adapter_name)
         raise TypeError(
