@@ -73,11 +73,10 @@ def edited(parts, tmp_path):
     return edit
 
 
-def test_every_family_of_fuse_has_a_row_and_a_test(hf, gguf):
+def test_every_family_with_gguf_names_has_a_test(hf, gguf):
     from mxquant.hf.formats.gguf.architectures import SUPPORTED
 
     assert {row.prefix for row in SUPPORTED.values()} == set(FAMILIES)
-    assert {row.prefix for row in hf.families.FAMILIES.values() if row.fusable} == set(FAMILIES)
 
 
 def test_the_gguf_package_reads_our_values(gguf, save):

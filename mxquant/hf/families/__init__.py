@@ -85,9 +85,10 @@ FAMILIES = {
         mlx_keeps_weights=True,
     ),
     "llama4_text": Family(expert_stacks=ExpertStacks(transposed=True, in_transformers=True)),
-    **dict.fromkeys(_STACKS_ONLY, Family(expert_stacks=ExpertStacks())),
-    **dict.fromkeys(_MLX_ONLY, Family(mlx_keeps_weights=True)),
 }
+# A family in one of these lists that is later given a record of its own keeps the list's setting.
+FAMILIES |= {kind: FAMILIES.get(kind, Family())._replace(expert_stacks=ExpertStacks()) for kind in _STACKS_ONLY}
+FAMILIES |= {kind: FAMILIES.get(kind, Family())._replace(mlx_keeps_weights=True) for kind in _MLX_ONLY}
 
 
 def family_of(model_type: object) -> Family:
