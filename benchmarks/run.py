@@ -39,7 +39,7 @@ def draw(panels: dict[str, dict[str, dict[str, float]]]) -> None:
             places = [case + (index + 0.5) * height - 0.4 for case in range(len(cases))]
             values = [bars[name] for bars in cases.values()]
             bars = axis.barh(places, values, height, color=colors.get(name, "#adb5bd"), label=name)
-            axis.bar_label(bars, fmt="%.3g", padding=3, fontsize=8)
+            axis.bar_label(bars, fmt=lambda value: f"{value:.{0 if value >= 100 else 1}f}", padding=3, fontsize=8)
         if len(names) > 1:
             axis.legend(frameon=False, fontsize=8, loc="lower right")
         axis.set_yticks(range(len(cases)), list(cases))
