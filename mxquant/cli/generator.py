@@ -17,19 +17,11 @@ from mxquant import MXTensor, hf
 from mxquant._messages import format_bytes
 from mxquant._torchao import FqnToConfig
 from mxquant.cli import options, settings
+from mxquant.cli.arguments import GENERATION_HEAD
 from mxquant.cli.messages import printable
 from mxquant.cli.prompts import Message, PromptTokenizer
 from mxquant.hf.workflow import SourceModel, check_ids
 from mxquant.quantize.summary import bits_per_weight, model_bytes
-
-_HEAD = "int8"  # Each token reads the whole output head, and 8 bits cost it no visible accuracy.
-
-
-class _GivenDtype(argparse.Action):
-    """Tells `--dtype float32` from the default, which holds for the CPU only."""
-
-    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, option: str | None = None) -> None:
-        args.given_dtype = value
 
 
 def _fastest_dtype(device: torch.device) -> str:
@@ -37,25 +29,6 @@ def _fastest_dtype(device: torch.device) -> str:
     if device.type != "cuda":
         return "float32"
     return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
-
-
-def add_generator_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
-    options.add_model_arguments(parser, "a causal language model on the Hugging Face Hub, a folder or a GGUF file")
-    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
-    parser.add_argument(
-        "--max-new-tokens", type=options.positive_int, default=max_new_tokens, metavar="N", help="default: %(default)s"
-    )
-    parser.add_argument("--device", default="cpu", help="default: %(default)s")
-    parser.add_argument(
-        "--dtype",
-        choices=options.DTYPES,
-        default="float32",
-        action=_GivenDtype,
-        help="of activations (default: float32, or on a GPU the 16-bit type that it is fastest in)",
-    )
-    settings.add_sampling_arguments(parser)
-    options.add_format_arguments(parser, _HEAD)
-    parser.set_defaults(given_dtype=None)
 
 
 class TextGenerator:
@@ -67,7 +40,7 @@ class TextGenerator:
         source = SourceModel(args.model, device=args.device, trust_remote_code=args.trust_remote_code)
         self.args, self.device, arguments = args, source.device, options.format_options(args)
         if not options.has_budget(args):
-            arguments["head"] = args.head or _HEAD
+            arguments["head"] = args.head or GENERATION_HEAD
         self.keeps_layers = not options.config_given(args) and source.checkpoint.is_packed
         if self.keeps_layers:
             arguments["config"] = FqnToConfig({})

@@ -22,14 +22,6 @@ _FIXED = {
 _SEARCHES = {"num_beams": 1, **dict.fromkeys(("penalty_alpha", "dola_layers", "constraints", "force_words_ids"))}
 
 
-def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("sampling", "By default these follow the checkpoint's generation_config.json.")
-    group.add_argument("--temperature", type=float, metavar="T", help="sample at this temperature; 0 is greedy")
-    group.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
-    group.add_argument("--repetition-penalty", type=float, metavar="R", help="over 1 discourages repeated tokens")
-    group.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-
-
 def from_flags(args: argparse.Namespace) -> dict[str, Any]:
     """The generation settings that the flags ask for. Raises ValueError for a value that is out of range."""
     settings: dict[str, Any] = {}

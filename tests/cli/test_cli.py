@@ -231,7 +231,7 @@ def test_a_missing_extra_is_named(mxquant, monkeypatch, tmp_path):
     )
 
 
-@pytest.mark.parametrize("command", cli.COMMANDS)
+@pytest.mark.parametrize("command", ["generate", "chat", "quantize", "eval", "doctor"])
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "--help"])

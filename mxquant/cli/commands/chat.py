@@ -8,12 +8,8 @@ from typing import Any
 
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from mxquant.cli.generator import TextGenerator, add_generator_arguments
+from mxquant.cli.generator import TextGenerator
 from mxquant.cli.prompts import Message
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_generator_arguments(parser, max_new_tokens=512)
 
 
 def run(args: argparse.Namespace) -> None:

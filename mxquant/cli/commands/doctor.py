@@ -15,10 +15,6 @@ from mxquant import backends, ops
 from mxquant.formats import Format, check_choice
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """`doctor` takes no arguments."""
-
-
 def run(args: argparse.Namespace) -> int:
     print(f"mxquant {mxquant.__version__} in {Path(mxquant.__file__).parent}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")

@@ -6,21 +6,7 @@ from pathlib import Path
 
 from mxquant.accuracy.report import pyplot
 from mxquant.cli import options
-from mxquant.cli.options import positive_int
 from mxquant.hf.workflow import SourceModel, evaluate
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser, "a dense causal language model on the Hub, or a folder")
-    parser.add_argument(
-        "quantized", metavar="QUANTIZED", nargs="?", help="a quantized copy of it (default: make one, by the options)"
-    )
-    parser.add_argument("--tokens", type=positive_int, default=4096, metavar="N", help="to score (default: 4096)")
-    parser.add_argument("--layers", type=positive_int, default=10, metavar="N", help="to list (default: the worst 10)")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw each layer's share, as .png, .svg or .pdf")
-    parser.add_argument("--dtype", choices=options.DTYPES, default="float32", help="of activations")
-    options.add_calibration_arguments(parser, "text to score; if the options calibrate, they do so on its first half")
-    options.add_format_arguments(parser)
 
 
 def _check_plot(path: Path) -> None:

@@ -3,13 +3,7 @@
 import argparse
 import sys
 
-from mxquant.cli.generator import TextGenerator, add_generator_arguments
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_generator_arguments(parser, max_new_tokens=128)
-    parser.add_argument("prompt", help="or - to read it from stdin")
-    parser.add_argument("--raw", action="store_true", help="continue the prompt without the model's chat template")
+from mxquant.cli.generator import TextGenerator
 
 
 def run(args: argparse.Namespace) -> None:

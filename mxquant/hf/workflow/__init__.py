@@ -3,20 +3,9 @@
 `quantize` is public as `hf.quantize`. The other names here are what the command line needs beside it.
 """
 
-from mxquant.hf.formats import WRITERS
-from mxquant.hf.formats.gguf import PREFIX_SPACES
 from mxquant.hf.workflow.evaluation import evaluate
-from mxquant.hf.workflow.quantizing import CALIBRATION_TOKENS, DISTILLING_TOKENS, quantize
+from mxquant.hf.workflow.quantizing import quantize
 from mxquant.hf.workflow.source import SourceModel
 from mxquant.hf.workflow.tokens import check_ids
 
-__all__ = [
-    "CALIBRATION_TOKENS",
-    "DISTILLING_TOKENS",
-    "PREFIX_SPACES",
-    "WRITERS",
-    "SourceModel",
-    "check_ids",
-    "evaluate",
-    "quantize",
-]
+__all__ = ["SourceModel", "check_ids", "evaluate", "quantize"]
