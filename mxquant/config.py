@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,16 @@ from torch import Tensor, nn
 from mxquant._layers import own_parameters, weight_axes
 from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig, register_quantize_module_handler
-from mxquant.formats import ELEMENTS, Format, Packed, block_format, check_choice, element_name
+from mxquant.formats import (
+    ELEMENTS,
+    Format,
+    Packed,
+    block_format,
+    check_choice,
+    element_name,
+    format_title,
+    named_scale_type,
+)
 from mxquant.tensor import MXTensor
 from mxquant.tensor.labels import update_labels
 
@@ -30,14 +39,16 @@ class MXConfig(_Config):
     """Weights in blocks that share a scale. The default is MXFP4, weight-only.
 
     Args:
-        elem_dtype: the element type's name, or the matching torch dtype.
+        elem_dtype: a format's name ("mxfp4", "mxfp6", "mxfp8", "mxint8" or "nvfp4"); or an element type's name, or the
+            matching torch dtype. The config keeps the element type, and "nvfp4" also sets `round_scales_to_power_of_2`.
         block_size: 16, 32, 64, 128 or 256; by default 32, or 16 when scales are not powers of two.
         scale_rounding: "floor", "even", "ceil", "rceil", "nearest" or "stochastic"; by default "even", or "rceil"
             with stochastic casting. "search" tries several scales for each block and keeps the one of least squared
             error; it is the only choice that also applies to NVFP4.
         stochastic_casting: round each weight up or down at random, without bias.
         round_scales_to_power_of_2: False gives e4m3 block scales under a float32 tensor scale, which is NVFP4.
-        activation_dtype: an element type to which each layer rounds its input; None leaves inputs as they are.
+        activation_dtype: an element type to which each layer rounds its input, under the weights' kind of scales; or
+            the name of a format with such scales. None leaves inputs as they are.
         hadamard: store each block rotated by a Hadamard matrix. Other tools cannot read such weights.
 
     Raises:
@@ -53,7 +64,15 @@ class MXConfig(_Config):
     hadamard: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "elem_dtype", self.weight_format.elem_dtype)
+        weights = self.weight_format
+        object.__setattr__(self, "elem_dtype", weights.elem_dtype)
+        object.__setattr__(self, "round_scales_to_power_of_2", weights.scale_type == "e8m0")
+        if named_scale_type(self.activation_dtype) not in (None, weights.scale_type):
+            raise ValueError(
+                f"activation_dtype={self.activation_dtype!r} does not go with {format_title(weights)} weights, since "
+                f"activations get the same kind of scales; name an element type, such as "
+                f"{element_name(self.activation_dtype or '')!r}"
+            )
         if self.activation_dtype is not None:
             object.__setattr__(self, "activation_dtype", element_name(self.activation_dtype, "activation_dtype"))
 
@@ -124,6 +143,14 @@ class Float8Config(_Config):
 
 
 WeightConfig = MXConfig | Float8Config
+
+
+def as_config(config: Any, argument: str = "config") -> Any:
+    """The MXConfig for a format's name or an element type. Anything else is returned as it is."""
+    if not isinstance(config, str | torch.dtype):
+        return config
+    element_name(config, argument)  # so that an error names the caller's argument
+    return MXConfig(elem_dtype=config)
 
 
 def quantize_weight(weight: Tensor, config: WeightConfig, axis: int = -1) -> MXTensor:

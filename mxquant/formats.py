@@ -101,12 +101,17 @@ ELEMENTS = {
 
 
 def element_name(elem_dtype: str | torch.dtype, argument: str = "elem_dtype") -> str:
-    """The name of an element type that is given by name or as the matching torch dtype."""
+    """The name of an element type that is given by name, as the matching torch dtype, or by a format that has it."""
     for element in ELEMENTS.values():
         if element.torch_dtype is not None and elem_dtype is element.torch_dtype:
             return element.name
-    check_choice(argument, elem_dtype, ELEMENTS)
-    return str(elem_dtype)
+    check_choice(argument, elem_dtype, FORMAT_AND_ELEMENT_NAMES)
+    return NAMED_FORMATS[elem_dtype].elem_dtype if elem_dtype in NAMED_FORMATS else str(elem_dtype)
+
+
+def named_scale_type(elem_dtype: Any) -> str | None:
+    """The scale type that a format's name implies. An element type implies none."""
+    return NAMED_FORMATS[elem_dtype].scale_type if isinstance(elem_dtype, str) and elem_dtype in NAMED_FORMATS else None
 
 
 _FLAGS = ("hadamard", "reciprocal", "fbgemm", "interleaved", "rowwise")
@@ -195,6 +200,7 @@ NAMED_FORMATS = {
     "mxint8": Format("int8"),
     "nvfp4": Format("fp4_e2m1", 16, "e4m3", "nearest"),
 }
+FORMAT_AND_ELEMENT_NAMES = (*NAMED_FORMATS, *ELEMENTS)
 
 
 def format_name(format: Format) -> str:
@@ -231,18 +237,23 @@ def block_format(
     hadamard: bool = False,
     default_rounding: str = "floor",
 ) -> Format:
-    """The format that the public arguments describe, with their defaults filled in."""
+    """The format that the public arguments describe, with their defaults filled in. `elem_dtype` may name a format."""
     check_choice("stochastic_casting", stochastic_casting, (False, True))
     check_choice("round_scales_to_power_of_2", round_scales_to_power_of_2, (False, True))
+    named = named_scale_type(elem_dtype)
+    if named == "e8m0" and not round_scales_to_power_of_2:
+        element = element_name(elem_dtype)
+        raise ValueError(f"{elem_dtype!r} has power-of-two scales; for e4m3 scales use 'nvfp4' or {element!r}")
     # A scale that clips the block's maximum would bias a stochastic cast.
-    if round_scales_to_power_of_2:
+    if round_scales_to_power_of_2 and named != "e4m3":
         scale_type, default_size, rule = "e8m0", 32, "rceil" if stochastic_casting else default_rounding
     elif scale_rounding in (None, "search"):
         scale_type, default_size, rule = "e4m3", 16, "ceil" if stochastic_casting else "nearest"
     else:
+        remedy = "choose an MX format" if named else "set round_scales_to_power_of_2=True"
         raise ValueError(
             f"scale_rounding={scale_rounding!r} applies to power-of-two scales only; "
-            "leave it out, use 'search', or set round_scales_to_power_of_2=True"
+            f"leave it out, use 'search', or {remedy}"
         )
     if isinstance(block_size, numbers.Integral):  # numpy's too
         block_size = int(block_size)

@@ -10,7 +10,17 @@ from torch import Tensor
 
 from mxquant import ops
 from mxquant._pickling import picklable
-from mxquant.formats import BLOCK_SIZES, DENSE_DTYPES, ELEMENTS, Format, Packed, check_choice, check_dense, element_name
+from mxquant.formats import (
+    BLOCK_SIZES,
+    DENSE_DTYPES,
+    ELEMENTS,
+    Format,
+    Packed,
+    check_choice,
+    check_dense,
+    element_name,
+    named_scale_type,
+)
 from mxquant.wire import _rowwise
 from mxquant.wire._arguments import check_encoded
 from mxquant.wire._rowwise_reference import ROW_FORMATS
@@ -164,7 +174,7 @@ class MXCodec(Codec):
     """MX blocks, each followed by its scale byte. With the defaults, the bytes are those of FBGEMM's MX4 codec.
 
     Args:
-        elem_dtype: the element type, by name or as a torch dtype.
+        elem_dtype: an MX format's name, or the element type by name or as a torch dtype.
         block_size: the values that share a scale: 16, 32, 64, 128 or 256.
         stochastic_casting: whether to round without bias, under scales that never clip.
 
@@ -177,6 +187,10 @@ class MXCodec(Codec):
     stochastic_casting: bool = False
 
     def __post_init__(self) -> None:
+        if named_scale_type(self.elem_dtype) == "e4m3":
+            raise ValueError(
+                f"elem_dtype={self.elem_dtype!r} needs a tensor scale, which a codec's blocks do not carry"
+            )
         object.__setattr__(self, "elem_dtype", element_name(self.elem_dtype))
         check_choice("block_size", self.block_size, BLOCK_SIZES)
         check_choice("stochastic_casting", self.stochastic_casting, (False, True))

@@ -6,29 +6,34 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
+import torch
+
 from mxquant._messages import listing, type_name
 from mxquant._torchao import FqnToConfig
-from mxquant.config import WeightConfig
+from mxquant.config import WeightConfig, as_config
 
 # What `quantize_`, `gptq_` and `hf.load` take.
-ConfigOrRecipe: TypeAlias = WeightConfig | FqnToConfig
+ConfigOrRecipe: TypeAlias = WeightConfig | FqnToConfig | str | torch.dtype
 
 _DEFAULT = "_default"
 _PATTERN = "re:"
 
 
 class Rules:
-    """A checked recipe. A single config is the recipe that has only a default."""
+    """A checked recipe. A single config, or a format's name, is the recipe that has only a default."""
 
     def __init__(self, config: ConfigOrRecipe) -> None:
         if not isinstance(config, ConfigOrRecipe):
-            raise TypeError(f"config must be an MXConfig, a Float8Config or an FqnToConfig, not {type_name(config)}")
-        self.configs = dict(config.fqn_to_config) if isinstance(config, FqnToConfig) else {_DEFAULT: config}
+            raise TypeError(
+                f"config must be an MXConfig, a Float8Config, an FqnToConfig or a name, not {type_name(config)}"
+            )
+        given = config.fqn_to_config if isinstance(config, FqnToConfig) else {_DEFAULT: as_config(config)}
+        self.configs = {key: as_config(value, f"the recipe's {key!r}") for key, value in given.items()}
         for key, value in self.configs.items():
             if not isinstance(key, str):
                 raise TypeError(f"a recipe's keys are names or patterns, not {type(key).__name__}")
             if not isinstance(value, WeightConfig | None):
-                raise TypeError(f"{key!r} needs an MXConfig, a Float8Config or None, not {type_name(value)}")
+                raise TypeError(f"{key!r} needs an MXConfig, a Float8Config, a name or None, not {type_name(value)}")
         self.used = [config for config in self.configs.values() if config is not None]
         self.default: WeightConfig | None = self.configs.pop(_DEFAULT, None)
         self._patterns = {key: _compile(key) for key in self.configs if key.startswith(_PATTERN)}

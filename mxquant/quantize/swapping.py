@@ -10,7 +10,7 @@ from mxquant import _listeners
 from mxquant._layers import offloaded_weights
 from mxquant._messages import type_name
 from mxquant._torchao import AOBaseConfig, FqnToConfig
-from mxquant.config import Float8Config, MXConfig
+from mxquant.config import Float8Config, MXConfig, as_config
 from mxquant.quantize.casting import cast_group, cast_groups
 from mxquant.quantize.choosing import ALREADY_QUANTIZED, FilterFn, Target, distinct_parameters, plan
 from mxquant.quantize.recipes import ConfigOrRecipe
@@ -19,7 +19,7 @@ from mxquant.tensor import MXTensor
 from mxquant.tensor.labels import update_labels
 
 
-def quantize_(model: nn.Module, config: AOBaseConfig, filter_fn: FilterFn | None = None) -> Summary:
+def quantize_(model: nn.Module, config: AOBaseConfig | str, filter_fn: FilterFn | None = None) -> Summary:
     """Replace the model's weights by frozen MXTensors, in place, and say what was done.
 
     By default that covers `nn.Linear` and transformers' `Conv1D` and experts, but not tied weights, the output head,
@@ -30,9 +30,10 @@ def quantize_(model: nn.Module, config: AOBaseConfig, filter_fn: FilterFn | None
 
     Args:
         model: any module, on any device, `meta` included.
-        config: an `MXConfig` or a `Float8Config`; or a recipe of them, as torchao's `FqnToConfig`, whose names and
-            patterns may also pick what stays dense by default. An `MXTrainingConfig` changes how the layers compute
-            instead, and leaves their weights dense.
+        config: a format's name such as "nvfp4", which stands for `MXConfig(elem_dtype="nvfp4")`; an `MXConfig` or a
+            `Float8Config`; or a recipe of any of these, as torchao's `FqnToConfig`, whose names and patterns may also
+            pick what stays dense by default. An `MXTrainingConfig` changes how the layers compute instead, and leaves
+            their weights dense.
         filter_fn: takes a module and its qualified name, and returns whether to quantize its weights.
 
     Returns:
@@ -40,18 +41,18 @@ def quantize_(model: nn.Module, config: AOBaseConfig, filter_fn: FilterFn | None
 
     Raises:
         TypeError: an argument has the wrong type, or a chosen weight is not float32, bfloat16 or float16.
-        ValueError: a recipe has a bad pattern, or gives tied weights different configs.
+        ValueError: a name is unknown, or a recipe has a bad pattern or gives tied weights different configs.
 
     Warns:
         UserWarning: the model has nothing to quantize, or a key of the recipe matches nothing.
     """
-    return convert(config, model, filter_fn)
+    return convert(as_config(config), model, filter_fn)
 
 
 @functools.singledispatch
 def convert(config: Any, model: nn.Module, filter_fn: FilterFn | None) -> Summary:
     """`quantize_` for each type of config. Another type joins with `@convert.register`."""
-    raise TypeError(f"config must be one of mxquant's, such as MXConfig() or Float8Config(), not {type_name(config)}")
+    raise TypeError(f"config must be one of mxquant's, such as MXConfig() or the name 'nvfp4', not {type_name(config)}")
 
 
 @convert.register(MXConfig)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxquant._messages import type_name
 from mxquant._torchao import AOBaseConfig, TorchAOBaseTensor
-from mxquant.formats import ELEMENTS, NAMED_FORMATS, Format, Packed, block_format, check_choice
+from mxquant.formats import Format, Packed, block_format, element_name, named_scale_type
 
 SCALE_DTYPES = {"e8m0": torch.float8_e8m0fnu, "e4m3": torch.float8_e4m3fn}
 
@@ -52,9 +52,13 @@ def packed_from_parts(
     assert scale is not None
     e4m3 = scale.dtype == torch.float8_e4m3fn or (scale.dtype == torch.uint8 and tensor_scale is not None)
     format = block_format(elem_dtype, block_size, round_scales_to_power_of_2=not e4m3)
+    if format.scale_type == "e4m3" and not e4m3:  # The format's name asks for them.
+        if scale.dtype != torch.uint8:
+            raise TypeError(f"scale has dtype {scale.dtype}, but {elem_dtype!r} has torch.float8_e4m3fn scales")
+        e4m3 = True
     if qdata.dtype not in (torch.uint8, format.element.torch_dtype):
         raise TypeError(f"qdata has dtype {qdata.dtype}; pass the bytes of {format.elem_dtype} codes as torch.uint8")
-    if scale.dtype == torch.float32 and format.elem_dtype.startswith("fp8"):
+    if scale.dtype == torch.float32 and format.elem_dtype.startswith("fp8") and not named_scale_type(elem_dtype):
         format = Format(format.elem_dtype, format.block_size, "row", "nearest")
     elif scale.dtype not in (torch.uint8, *SCALE_DTYPES.values()):
         raise TypeError(f"scale has dtype {scale.dtype}; use torch.float8_e8m0fnu, torch.float8_e4m3fn or torch.uint8")
@@ -102,15 +106,7 @@ def requested_cast(
         if block_size is not None or scale_rounding is not None or stochastic_casting or not round_scales_to_power_of_2:
             raise ValueError("a config sets the block size and the rounding itself; put those options in the config")
         return what.weight_format, getattr(what, "stochastic_casting", False), what.activation_format
-    if isinstance(what, str) and what in NAMED_FORMATS:
-        named = NAMED_FORMATS[what]
-        if named.scale_type == "e4m3":
-            round_scales_to_power_of_2 = False
-        elif not round_scales_to_power_of_2:
-            raise ValueError(f"{what!r} has power-of-two scales; for e4m3 scales use 'nvfp4' or {named.elem_dtype!r}")
-        what = named.elem_dtype
-    elif not isinstance(what, torch.dtype):
-        check_choice(argument, what, [*NAMED_FORMATS, *ELEMENTS])
+    element_name(what, argument)  # so that an error names the caller's argument
     format = block_format(
         what,
         block_size,

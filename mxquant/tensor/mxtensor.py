@@ -32,7 +32,7 @@ class MXTensor(TorchAOBaseTensor):
         qdata: uint8 `[..., bytes]`. The blocked dimension comes last, whatever `axis` is.
         scale: `[..., blocks]` of `float8_e8m0fnu`, or of `float8_e4m3fn` for NVFP4; or either's bytes as uint8.
             Float8 elements may instead have a float32 `[..., 1]`, one scale for each row.
-        elem_dtype: the element type's name, or the matching torch dtype.
+        elem_dtype: a format's name, an element type's name, or the matching torch dtype.
         block_size: by default 32, or 16 with e4m3 scales.
         dtype: the dense dtype.
         shape: the dense shape, needed only if the last block is ragged.

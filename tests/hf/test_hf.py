@@ -223,7 +223,7 @@ def test_an_old_transformers_is_named(hf, monkeypatch):
 
 def test_bad_arguments(hf, original, tmp_path):
     with pytest.raises(TypeError, match="config must be an MXConfig"):
-        hf.load(original[0], "fp4_e2m1")
+        hf.load(original[0], 4)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         hf.load(tmp_path / "absent")
     with pytest.raises(FileNotFoundError, match="absent is not a folder, and the Hub"):

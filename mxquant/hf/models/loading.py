@@ -116,8 +116,8 @@ def load(
     Args:
         name_or_folder: a model on the Hub or on disk: dense, or packed by mxquant, compressed-tensors, ModelOpt, Quark
             or MLX, or as gpt-oss is. Or the path of a GGUF file.
-        config: a config or a recipe, as for `quantize_`. Each weight is quantized as it is read, so the dense model is
-            never in memory.
+        config: a format's name, a config or a recipe, as for `quantize_`. Each weight is quantized as it is read, so
+            the dense model is never in memory.
         filter_fn: as for `quantize_`. It sees the model before its weights are read.
         **kwargs: as for `from_pretrained`. No remote code runs without `trust_remote_code=True`.
 
@@ -130,8 +130,8 @@ def load(
             message names it.
         OSError: the model, its config.json or one of its shards cannot be found, or a download failed.
     """
-    if not isinstance(config, ConfigOrRecipe | None):
-        raise TypeError(f"config must be an MXConfig, a Float8Config, an FqnToConfig or None, not {config!r:.80}")
+    if config is not None:
+        Rules(config)  # This raises for anything but a name, a config or a recipe.
     if config is None and filter_fn is not None:
         raise TypeError("filter_fn picks the weights that a config applies to; pass one, such as MXConfig()")
     for key in "quantization_config", "state_dict", "gguf_file", "adapter_kwargs":
