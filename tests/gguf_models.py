@@ -4,40 +4,12 @@ import functools
 import json
 
 import torch
+from family_models import BASE, dense_model  # noqa: F401
 
 from mxquant import MXConfig, quantize_
 
 MXFP4, NVFP4 = MXConfig(), MXConfig(round_scales_to_power_of_2=False)
 INT8, FP6 = MXConfig(elem_dtype="int8"), MXConfig(elem_dtype="fp6_e2m3")
-
-BASE = dict(
-    vocab_size=640,
-    hidden_size=64,
-    intermediate_size=128,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    max_position_embeddings=512,
-    initializer_range=0.1,
-    rms_norm_eps=1e-3,
-    bos_token_id=0,
-    eos_token_id=1,
-)
-_MOE = dict(num_local_experts=4, num_experts_per_tok=2)
-_QWEN_MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
-_GRANITE = dict(embedding_multiplier=3.0, residual_multiplier=0.4, attention_multiplier=0.4, logits_scaling=2.0)
-FAMILIES = {
-    "Llama": dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
-    "Mistral": dict(head_dim=32),
-    "Mixtral": _MOE,
-    "Qwen2": {},
-    "Qwen2Moe": dict(_QWEN_MOE, shared_expert_intermediate_size=192, tie_word_embeddings=True),
-    "Qwen3": dict(head_dim=32),
-    "Qwen3Moe": dict(_QWEN_MOE, norm_topk_prob=True),
-    "Granite": _GRANITE,
-    "GraniteMoe": dict(_GRANITE, **_MOE, tie_word_embeddings=True),
-    "GptOss": dict(_MOE, head_dim=16, sliding_window=7, rope_parameters={"rope_type": "default", "rope_theta": 500.0}),
-}
 
 TEXTS = [
     "Hello, world! It's 2024: we'll pay $1,234,567.89 (or 3.14e-10) for THEIR don'ts.",
@@ -52,14 +24,7 @@ TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor
 
 def build(family="Llama", config=MXFP4, head=None, dtype=torch.float32, **changes):
     """`head` is the config of the embedding and the output head."""
-    import transformers
-
-    model_class = getattr(transformers, f"{family}ForCausalLM")
-    torch.manual_seed(0)
-    model = model_class._from_config(model_class.config_class(**BASE | FAMILIES[family] | changes), dtype=dtype).eval()
-    for parameter in model.parameters():  # Norms start as ones and biases as zeros, which would hide mistakes.
-        if not parameter.is_meta and (parameter.dim() == 1 or not parameter.any()):
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    model = dense_model(family, dtype, **changes)
     if config:
         quantize_(model, config)
     if head:

@@ -8,8 +8,8 @@ import struct
 import numpy as np
 import pytest
 import torch
+from family_models import FAMILIES as ALL
 from gguf_models import (
-    FAMILIES,
     FP6,
     INT8,
     MXFP4,
@@ -24,6 +24,8 @@ from gguf_models import (
 from tiny_models import contents, logits, packed, snapshot, tiny
 
 from mxquant import Float8Config, MXConfig, cli, quantize_
+
+FAMILIES = list(ALL)[:10]
 
 
 @pytest.fixture(scope="module")

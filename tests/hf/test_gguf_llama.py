@@ -8,8 +8,8 @@ import llama_library
 import numpy as np
 import pytest
 import torch
+from family_models import FAMILIES as ALL
 from gguf_models import (
-    FAMILIES,
     FP6,
     INT8,
     MXFP4,
@@ -29,6 +29,8 @@ pytestmark = pytest.mark.slow
 
 IDS, PROMPT = torch.randint(3, 600, (40,), generator=torch.Generator().manual_seed(0)).tolist(), 24
 TOLERANCE = 0.04  # llama.cpp's int8 activations cost these models 0.7% to 2.6%
+
+FAMILIES = list(ALL)[:10]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,23 @@ class Layers(NamedTuple):
 
     # Which layers have a sliding window: all of them, or those that `config.layer_types` names.
     windows: Literal["none", "all", "by type"] = "none"
+    norms: Literal["before", "after", "both"] = "before"  # where attention and the MLP have their RMSNorms
+    norms_add_one: bool = False  # an RMSNorm multiplies by 1 + weight; the delta rule's gated norm does not
     head_norms: bool = False  # each query and key head has an RMSNorm
+    projection_norms: bool = False  # queries and keys have an RMSNorm over all their heads together
+    joined_projections: bool = False  # `qkv_proj` and `gate_up_proj` each stand for several linear layers
+    gelu: bool = False  # the activation is GELU's tanh approximation, not SiLU
+    rope_by_type: bool = False  # `config.rope_parameters` has an entry for each type of layer
+    partial_rope: bool = False  # RoPE rotates only the first `partial_rotary_factor` of a head
+    skips_rope: bool = False  # layers with a 0 in `config.no_rope_layers` have no RoPE
+    query_temperature: bool = False  # queries grow with the logarithm of their position, by `llama_4_scaling_beta`
+    query_scalar: bool = False  # attention scores are divided by the root of `query_pre_attn_scalar`, not of `head_dim`
+    soft_cap: bool = False  # logits may be capped by tanh at `final_logit_softcapping`
+    # Head sizes differ by the type of layer, the last layers may reuse earlier keys and values, and values may be keys.
+    shared_keys: bool = False
+    per_layer_inputs: bool = False  # a second embedding table may give each layer an input of its own
+    parallel_experts: bool = False  # a mixture of experts may run beside the MLP, with its own norms
+    delta_rule: bool = False  # "linear_attention" layers are gated delta-rule layers, and attention has an output gate
     multipliers: bool = False  # the config has factors for the embeddings and for each update of the residual stream
     mlp: str = "mlp"  # the layer's attribute for its MLP or its mixture of experts
     router: str | None = None  # the mixture's attribute for its router
@@ -41,6 +57,13 @@ class ExpertStacks(NamedTuple):
     in_transformers: bool = False  # transformers loads compressed-tensors into a linear layer for each matrix
 
 
+class Wrapper(NamedTuple):
+    """The multimodal model that holds the family's decoder as `model.language_model`, beside its own `lm_head`."""
+
+    prefix: str  # of its class name, which ends in ForConditionalGeneration
+    overrides: Mapping[str, Any] = {}  # settings of the text config that it ignores, with the values that it acts on
+
+
 class Family(NamedTuple):
     """What mxquant knows about one `model_type`. Quantizing, saving and loading need no record."""
 
@@ -48,6 +71,8 @@ class Family(NamedTuple):
     layers: Layers = Layers()
     gguf: Gguf = Gguf()
     fusable: bool = False  # the CPU decoder kernels reproduce `layers`
+    program: str = ""  # "module:function" under hf/fusing/programs, which builds the engine's program
+    wrapper: Wrapper | None = None
     # mlx-lm rewrites some families' weights under the same names: it transposes GPT-2's, and adds 1 to Qwen3-Next's
     # norms. True means that it keeps the values, which tests/hf/published/mlx_architectures.py checks.
     mlx_keeps_weights: bool = False
