@@ -84,6 +84,11 @@ def _multiplier(packed: Packed) -> Tensor:
 def to_torchao(t: MXTensor, *, is_swizzled_scales: bool = False) -> Tensor:
     """Convert to torchao's tensor, with the same values and activation format.
 
+    torchao has no int8 or fp4_e3m0 elements, rotation, ragged last block or row scales. Its blocks run along the last
+    axis, except in a transposed matrix, and it has e4m3 scales only for NVFP4, with one tensor scale for each matrix.
+    That scale multiplies, where the one in most NVFP4 weights from compressed-tensors divides; the error for those
+    shows how to accept the change in the last bit.
+
     Args:
         t: the tensor to convert.
         is_swizzled_scales: lay the scales out for Blackwell's native matmul, and select that kernel.

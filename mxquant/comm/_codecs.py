@@ -173,6 +173,8 @@ class Codec(abc.ABC):
 class MXCodec(Codec):
     """MX blocks, each followed by its scale byte. With the defaults, the bytes are those of FBGEMM's MX4 codec.
 
+    Scales follow the `even` rule for 4-bit elements, and `rceil`, which never clips, for wider ones.
+
     Args:
         elem_dtype: an MX format's name, or the element type by name or as a torch dtype.
         block_size: the values that share a scale: 16, 32, 64, 128 or 256.

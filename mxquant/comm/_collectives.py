@@ -29,6 +29,12 @@ def all_reduce(
     """Replace `tensor` with its SUM or AVG over the ranks, bit-identical on all of them.
 
     Each rank's values are rounded by the codec and added up in float32, and the result is rounded by the codec again.
+    So it rounds twice for any number of ranks, and it sends as many values as a ring does. A finite sum saturates at
+    the dtype's largest value, unless it overflows float32. A stochastic codec draws its seed from torch's default
+    generator, and ranks get different noise even when they are seeded alike.
+
+    CPU tensors travel by `isend` and `irecv` with the tag 0x4D585100. The group's timeout counts from when the
+    collective before this one has finished.
 
     Args:
         tensor: the input and output, with any strides.

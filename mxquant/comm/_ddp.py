@@ -23,6 +23,15 @@ def register_ddp_hook(
 ) -> "HookState":
     """Make `ddp_model` average its gradients through `codec`, overlapped with the backward pass.
 
+    No block mixes two parameters, so DDP's buckets do not affect the result. Sparse gradients are averaged unquantized.
+    Under `join()` the hook divides by the whole group's size, as torch's `allreduce_hook` does. A copy of the model, by
+    `copy.deepcopy` or `torch.load`, needs the hook registered again.
+
+    With error feedback, each step is about 1.4 times noisier. A residual is dropped when its norm exceeds the new,
+    nonzero gradient's times the square root of the number of ranks, as after a spike, and all are dropped after a
+    non-finite gradient. A rank that has joined still sends its residuals. A run that resumes on as many ranks repeats
+    the original to the bit, unless the codec is stochastic.
+
     Args:
         ddp_model: a model that has no communication hook yet.
         codec: how gradients are encoded for the transfer; the same on all ranks.

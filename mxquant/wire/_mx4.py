@@ -36,6 +36,10 @@ def fp32_to_mx4(
 ) -> Tensor:
     """Encode rows in FBGEMM's MX4 layout.
 
+    For a group maximum of `m * 2^k` with `1 <= m < 2`, the scale is `2^(k - ebits)`, or twice that as `rounding_mode`
+    says. With e3m0 elements, `even` doubles it if `m >= 1.5`, and `stochastic` with probability `m - 1`, and
+    magnitudes under 0.25 become zero. With e2m1 elements, `ceil` and `nearest` never clip.
+
     Args:
         tensor: the values. Its last dimension is zero-padded to whole groups.
         group_size: the values that share a scale.

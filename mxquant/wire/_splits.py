@@ -38,7 +38,10 @@ def quantize_mx(
 ) -> Tensor:
     """Encode a 1-D tensor as splits that can each be sent and decoded alone.
 
-    Payloads and scales are those of `MXTensor.from_hp`.
+    Payloads and scales are those of `MXTensor.from_hp`. `ebits`, `mbits` and `max_norm` choose the element type:
+
+        fp4_e2m1  2, 3, 6       fp6_e2m3  2, 5, 7.5     fp8_e4m3  4, 5, 448       int8  0, 8, 127 / 64
+        fp4_e3m0  3, 2, 16      fp6_e3m2  3, 4, 28      fp8_e5m2  5, 4, 57344
 
     Args:
         x: the values.

@@ -1,4 +1,8 @@
-"""PEFT's own LoRA layers, with a merge that works on a packed weight, and the hook that puts them in a model."""
+"""PEFT's own LoRA layers, with a merge that works on a packed weight, and the hook that puts them in a model.
+
+A merge keeps each weight's format, and unmerging brings the old values back. An adapter that holds a NaN or an Inf
+raises at the first such layer, and the layers before it stay merged.
+"""
 
 import contextlib
 import functools

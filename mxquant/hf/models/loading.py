@@ -113,6 +113,18 @@ def load(
 ) -> Any:
     """A transformers model of the class that its config.json names, with packed weights kept packed.
 
+    Weights come from safetensors, or from `pytorch_model.bin` with `weights_only=True` and no bound on memory. Headers
+    and shapes are checked before any weight is read, except for weights that transformers fuses or splits. A folder
+    with a PEFT adapter is refused: merge it first, or load it onto the packed base from a folder of its own.
+
+    A revision on the Hub is looked up once, and every file comes from that commit, including those that a later save
+    copies. If the Hub cannot be reached, its cache is used. Files with tensors that transformers did not load stay
+    open until the model is freed, for that save.
+
+    transformers refuses `half()` and `float()` on the result, so use `to(dtype)`. With a `distributed_config`, each
+    rank loads the whole packed model and keeps its shard; `fsdp_size` and `pp_size` work, and `tp_size` and `ep_size`
+    are refused, since they would cut through blocks.
+
     Args:
         name_or_folder: a model on the Hub or on disk: dense, or packed by mxquant, compressed-tensors, ModelOpt, Quark
             or MLX, or as gpt-oss is. Or the path of a GGUF file.

@@ -111,7 +111,16 @@ def save(
     """Save a transformers model with its weights packed.
 
     A folder also gets the rest of the model's checkpoint: the tensors that transformers did not load, the tokenizer,
-    extra weight files and so on. The summary names whatever is left behind.
+    extra weight files and so on. The summary names whatever is left behind: hidden files, training state, the model in
+    other formats, and files over 100 MB, except extra weights of up to half the model's size. A model of another class
+    or depth than its checkpoint gets no extra tensors or weights. Shards hold up to 5 GB, and loading a saved folder
+    and saving it again gives the same bytes.
+
+    The checkpoint is the one that was read. For a pickled model, or one from `from_pretrained` before `mxquant.hf` was
+    imported, it is what `name_or_path` leads to, on disk or in the Hub's cache. A packed checkpoint can be saved over
+    itself if `overwrite` is not given and no more of its weights were packed. A folder that holds an adapter is
+    refused, since `from_pretrained` would apply it. Savers take turns under a file lock, which holds between machines
+    only if the file system supports `flock`.
 
     Args:
         model: a PreTrainedModel, however it was quantized.
