@@ -144,7 +144,7 @@ def dense_model(family, dtype=torch.float32, multimodal=False, **changes):
         elif name.endswith("q_norm.weight") and "Gemma4" in family:  # Its scores are not divided by the head size.
             tensor.data /= 4
         elif name.endswith("model.norm.weight") and "Gemma" in family:  # A tied head would repeat the last token.
-            tensor.data = torch.randn_like(tensor) - (family == "Gemma3")
+            tensor.data = torch.randn_like(tensor) - int(family == "Gemma3")
     return model
 
 
