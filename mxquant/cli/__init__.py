@@ -1,14 +1,30 @@
 """The `mxquant` command. It parses arguments, runs a module of `commands`, and turns errors into one line."""
 
+import contextlib
+import gc
 import importlib
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from mxquant.cli.arguments import parsers
 from mxquant.cli.messages import Messages
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Keep the collector away from the objects that imports make, for the rest of the process.
+
+    They are never garbage, and scanning them takes a third of the imports' time, and a second more at exit.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     try:
         # Only the chosen command is imported, so `doctor` runs when the others cannot.
-        command = importlib.import_module(f"mxquant.cli.commands.{args.command}")
+        with _without_garbage_collection() if argv is None else contextlib.nullcontext():
+            command = importlib.import_module(f"mxquant.cli.commands.{args.command}")
         with warnings.catch_warnings():
             warnings.showwarning = messages.show_warning  # type: ignore[assignment]
             return command.run(args) or 0
