@@ -21,7 +21,8 @@ enum mxq_status {
   MXQ_NEEDS_WORKSPACE
 };
 enum mxq_dtype { MXQ_FLOAT32, MXQ_BFLOAT16, MXQ_FLOAT16 };
-enum mxq_scale_type { MXQ_SCALE_E8M0, MXQ_SCALE_E4M3, MXQ_SCALE_ROW };
+enum mxq_scale_type { MXQ_SCALE_E8M0, MXQ_SCALE_E4M3, MXQ_SCALE_ROW, MXQ_SCALE_FLOAT16, MXQ_SCALE_FLOAT32 };
+enum mxq_rounding_mode { MXQ_ROUND_EVEN, MXQ_ROUND_AWAY, MXQ_ROUND_ZERO, MXQ_ROUND_STOCHASTIC, MXQ_ROUND_UP };
 enum mxq_scale_rule { MXQ_FLOOR, MXQ_EVEN, MXQ_CEIL, MXQ_RCEIL, MXQ_NEAREST, MXQ_STOCHASTIC, MXQ_SEARCH };
 enum mxq_row_format { MXQ_ROW_INT8_CPU, MXQ_ROW_INT8_CUDA, MXQ_ROW_FP8_FORWARD, MXQ_ROW_FP8_BACKWARD };
 
@@ -49,6 +50,16 @@ typedef struct {
   int32_t interleaved;
   int32_t rowwise; /* each row has a tensor scale of its own; such rows are read, but never cast */
 } mxq_format;
+
+/* mxquant.CustomFormat, laid over the [length, inner] matrices of an mxq_dense. */
+typedef struct {
+  int64_t block_height, block_width;
+  int32_t transposed; /* the format's axis is `length`, not `inner`; this orders the noise and the search's sums */
+  int32_t ebits, mbits, bias, max_code, twos_complement;
+  int32_t scale_type; /* any but MXQ_SCALE_ROW */
+  int32_t scale_rule;
+  int32_t rounding;
+} mxq_custom_format;
 
 /* A contiguous array [outer, length, inner], aligned to its dtype, whose blocks run along `length`.
  * It stands for outer * inner rows, in that order. */
@@ -173,6 +184,10 @@ MXQ_API int32_t mxq_dequantize(const mxq_context* context, const mxq_packed* pac
 MXQ_API int32_t mxq_linear(const mxq_context* context, const mxq_packed* weight, const mxq_format* activations,
                            const void* x, const void* bias, void* out, int64_t rows, int64_t inputs, int64_t outputs,
                            int32_t dtype);
+
+/* CPU only: writes x's values in a custom format to `out`, another array like x. Stochastic rules need `seed`. */
+MXQ_API int32_t mxq_fake_quantize(const mxq_context* context, const mxq_dense* x, void* out,
+                                  const mxq_custom_format* format, const int64_t* seed);
 
 /* CPU only: mxq_linear for a layer that was described once. */
 MXQ_API int32_t mxq_layer_linear(const mxq_context* context, const mxq_matrix* matrix, const void* x, const void* bias,

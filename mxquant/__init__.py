@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from mxquant.config import MXConfig as MXConfig
     from mxquant.quantize import dequantize_ as dequantize_
     from mxquant.quantize import quantize_ as quantize_
+    from mxquant.simulation import CustomFormat as CustomFormat
+    from mxquant.simulation import fake_quantize as fake_quantize
     from mxquant.tensor import MXTensor as MXTensor
-    from mxquant.tensor import fake_quantize as fake_quantize
     from mxquant.training import MXTrainingConfig as MXTrainingConfig
 
 # Each public name, and the module that defines it.
 _HOMES = {
+    "CustomFormat": "custom_format",
     "Float8Config": "config",
     "MXConfig": "config",
     "MXTensor": "tensor",
@@ -34,7 +36,7 @@ _HOMES = {
     "compare": "accuracy.compare",
     "dequantize_": "quantize",
     "distill_": "accuracy.distill",
-    "fake_quantize": "tensor",
+    "fake_quantize": "simulation",
     "gptq_": "accuracy.gptq",
     "load": "checkpoint",
     "quantize_": "quantize",

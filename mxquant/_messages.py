@@ -19,7 +19,15 @@ def lines_by_reason(prefix: str, reasons: dict[str, str]) -> list[str]:
 
 def type_name(config: object) -> str:
     """What to call an argument that should have been a config. People often pass the class itself."""
-    return f"the class {config.__name__}; call it" if isinstance(config, type) else type(config).__name__
+    if isinstance(config, type):
+        return f"the class {config.__name__}; call it"
+    return type(config).__name__ + simulation_note(config)
+
+
+def simulation_note(value: object) -> str:
+    """A sentence to append to an error that refuses `value`, if it is a CustomFormat; otherwise ""."""
+    note = ". A CustomFormat is for simulation only, and has no packed form; pass it to fake_quantize or simulate"
+    return note if type(value).__name__ == "CustomFormat" else ""
 
 
 def format_bytes(count: int) -> str:

@@ -20,6 +20,7 @@ from torch import Tensor
 _STORED = {
     "MXConfig": ("config", "config.MXConfig"),
     "Float8Config": ("config", "config.Float8Config"),
+    "CustomFormat": ("custom_format",),
     "MXTrainingConfig": ("training", "training.MXTrainingConfig"),
     "comm.CastCodec": ("comm._codecs", "comm._codecs.CastCodec"),
     "comm.Fp8Codec": ("comm._codecs", "comm._codecs.Fp8Codec"),

@@ -10,11 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mxquant.custom_format import CustomFormat
 from mxquant.formats import ELEMENTS, Element, Format, Packed
 
 NOISE_BITS = 16
 
+AnyFormat = Format | CustomFormat
+
 _E4M3 = ELEMENTS["fp8_e4m3"]
+_FLOAT16 = Element("float16", 5, 10, 15, 0x7BFF, has_inf=True)
 _MANTISSA = 1 << 23
 _MASK32 = 0xFFFFFFFF
 _GOLDEN = 0x9E3779B9
@@ -62,11 +66,11 @@ def _divide(x: Tensor, divisor: float) -> Tensor:
     return x / x.new_full((), divisor)
 
 
-def encode(x: Tensor, element: Element, rounding: str = "even", noise: Tensor | None = None) -> Tensor:
-    """uint8 codes of finite float32 values, saturating.
+def _round(x: Tensor, element: Element, rounding: str, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The int32 codes and the values of the rounded magnitudes of finite float32 values, saturating.
 
-    `rounding` is "even" or "away" for the nearest code with those ties, or "up" for the next magnitude. With `noise`,
-    the upper neighbour is taken with a probability equal to the distance from the lower one.
+    `rounding` is "even" or "away" for the nearest code with those ties, "up" for the next magnitude, or "zero" to
+    truncate. With `noise`, the upper neighbour is taken with a probability equal to the distance from the lower one.
     """
     magnitude = x.abs().clamp(max=element.max)
     exponent = _split(magnitude)[0].clamp(min=element.emin)
@@ -78,8 +82,19 @@ def encode(x: Tensor, element: Element, rounding: str = "even", noise: Tensor | 
     elif rounding == "even":
         up = (remainder > 0.5) | ((remainder == 0.5) & (lower % 2 == 1))
     else:
-        up = remainder >= 0.5 if rounding == "away" else remainder > 0
-    code = lower + up
+        up = remainder >= 0.5 if rounding == "away" else remainder > {"up": 0, "zero": 1}[rounding]
+    return lower + up, (steps.floor() + up) * _power_of_two(exponent - element.mbits)
+
+
+def round_to(x: Tensor, element: Element, rounding: str = "even", noise: Tensor | None = None) -> Tensor:
+    """Finite float32 values, rounded to those of an element type of any width. Integers have no negative zero."""
+    magnitude = _round(x, element, rounding, noise)[1]
+    return torch.where(magnitude > 0, magnitude.copysign(x), 0.0) if element.twos_complement else magnitude.copysign(x)
+
+
+def encode(x: Tensor, element: Element, rounding: str = "even", noise: Tensor | None = None) -> Tensor:
+    """The uint8 codes of what `round_to` gives."""
+    code = _round(x, element, rounding, noise)[0]
     negative = -code & 0xFF if element.twos_complement else code | (1 << (element.bits - 1))
     return torch.where(x.view(torch.int32) < 0, negative, code).to(torch.uint8)
 
@@ -139,7 +154,7 @@ def to_blocks(x: Tensor, format: Format) -> Tensor:
     return F.pad(x.float(), (0, blocks * format.block_size - x.shape[-1])).unflatten(-1, (blocks, format.block_size))
 
 
-def e8m0_scales(amax: Tensor, format: Format, noise: Tensor | None = None) -> Tensor:
+def e8m0_scales(amax: Tensor, format: AnyFormat, noise: Tensor | None = None) -> Tensor:
     """Scale bytes for finite block maxima. The "stochastic" rule needs `noise`."""
     element = format.element
     exponent, fraction = _split(amax)
@@ -158,22 +173,31 @@ def e8m0_scales(amax: Tensor, format: Format, noise: Tensor | None = None) -> Te
         }
         up = fraction >= first_up[format.scale_rounding]
     emax, cap = element.emax, 254 - element.emax
-    if format.fbgemm and element.mbits == 0:
+    if isinstance(format, Format) and format.fbgemm and element.mbits == 0:
         emax, cap = 3, 252
     return (127 + exponent + up - emax).clamp(0, cap).to(torch.uint8)
 
 
-def tensor_scale_for(amax: Tensor, format: Format) -> Tensor:
+def tensor_scale_for(amax: Tensor, format: AnyFormat) -> Tensor:
     """The float32 scale above e4m3 block scales, from the largest finite block maximum."""
     # The lower limit keeps the elements' multiplier, up to 64 / scale, finite.
     scale = _divide(amax, format.element.max * _E4M3.max).clamp(min=2.0**-120)
     return torch.where(amax > 0, scale, 1.0)
 
 
-def e4m3_scales(amax: Tensor, tensor_scale: Tensor, format: Format) -> Tensor:
+def e4m3_scales(amax: Tensor, tensor_scale: Tensor, format: AnyFormat) -> Tensor:
     """Scale bytes for finite block maxima."""
     wanted = (_divide(amax, format.element.max) / tensor_scale).clamp(min=2.0**_E4M3.emin)
     return encode(wanted, _E4M3, "up" if format.scale_rounding == "ceil" else "even")
+
+
+def _float_scales(amax: Tensor, format: AnyFormat) -> Tensor:
+    """The float16 or float32 scales that take finite block maxima to the largest element."""
+    wanted = _divide(amax, format.element.max)
+    if format.scale_type != "float16":
+        return wanted.clamp(min=_FLOAT32.tiny)
+    rounding = "up" if format.scale_rounding == "ceil" else "even"
+    return round_to(wanted.clamp(min=_FLOAT16.magnitude(1)), _FLOAT16, rounding)
 
 
 def row_scales(x: Tensor, format: Format) -> Tensor:
@@ -188,18 +212,24 @@ def row_scales(x: Tensor, format: Format) -> Tensor:
     if format.scale_rounding == "rceil":
         scale = _power_of_two(e8m0_scales(amax, format).int() - 127)
     else:
-        scale = _divide(amax, format.element.max)
+        scale = _float_scales(amax, format)
     return torch.where(finite, torch.where(amax > 0, scale.clamp(min=_FLOAT32.tiny), 1.0), torch.nan)
+
+
+def _byte_values(scale: Tensor, tensor_scale: Tensor | None) -> Tensor:
+    """The float32 factors of e8m0 bytes, or of e4m3 bytes under a tensor scale."""
+    if tensor_scale is None:
+        return torch.where(scale == 255, torch.nan, _power_of_two(scale.int() - 127))
+    return decode(scale, _E4M3) * tensor_scale
 
 
 def scale_values(scale: Tensor, tensor_scale: Tensor | None, format: Format) -> Tensor:
     """The float32 factors that stored scales stand for."""
     if format.row_scaled:
         return scale
-    if tensor_scale is None:
-        return torch.where(scale == 255, torch.nan, _power_of_two(scale.int() - 127))
-    block_scale, tensor_scale = decode(scale, _E4M3), tensor_scale if format.rowwise else tensor_scale.reshape(())
-    return block_scale / tensor_scale if format.reciprocal else block_scale * tensor_scale
+    if tensor_scale is not None and not format.rowwise:
+        tensor_scale = tensor_scale.reshape(())
+    return decode(scale, _E4M3) / tensor_scale if format.reciprocal else _byte_values(scale, tensor_scale)
 
 
 def _multipliers(scale: Tensor, tensor_scale: Tensor | None) -> Tensor:
@@ -209,24 +239,39 @@ def _multipliers(scale: Tensor, tensor_scale: Tensor | None) -> Tensor:
     return tensor_scale.reciprocal() / decode(scale, _E4M3)
 
 
-def scale_limits(format: Format) -> tuple[int, int]:
+def scale_limits(format: AnyFormat) -> tuple[int, int]:
     """The lowest and highest scale byte that a cast gives a finite block."""
     return (0, 254 - format.element.emax) if format.scale_type == "e8m0" else (0x08, 0x7E)
 
 
-def _searched_scales(blocks: Tensor, first: Tensor, tensor_scale: Tensor | None, format: Format) -> Tensor:
+def _searched_scales(blocks: Tensor, first: Tensor, tensor_scale: Tensor | None, format: AnyFormat) -> Tensor:
     """The scale byte near `first` under which each block has the least squared error. The earliest step wins a tie."""
     best, least = first, torch.full(first.shape, torch.inf, device=first.device)
+    rounding = "zero" if isinstance(format, CustomFormat) and format.rounding == "zero" else "even"
+    unit = 2.0 ** min(0, 32 - format.element.emax)  # The squares of the largest custom elements would overflow.
     for step in _SEARCH_STEPS[format.scale_type]:
         scale = (first.int() + step).clamp(*scale_limits(format)).to(torch.uint8)
         multiplier = _multipliers(scale, tensor_scale)
         scaled = blocks.abs() * multiplier.unsqueeze(-1)
-        misses = scaled - decode(encode(scaled, format.element), format.element)
+        misses = (scaled - round_to(scaled, format.element, rounding)) * unit
         # The sum runs from the first element to the last, and is in units of the first scale, which cannot overflow.
         ratio = _multipliers(first, tensor_scale) / multiplier
         error = functools.reduce(torch.add, (misses * misses).unbind(-1)) * (ratio * ratio)
         best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
     return best
+
+
+def _block_scales(blocks: Tensor, format: AnyFormat, noise: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The scale bytes of finite blocks, and the tensor scale if they are e4m3."""
+    amax, tensor_scale = blocks.abs().amax(-1), None
+    if format.scale_type == "e8m0":
+        scale = e8m0_scales(amax, format, noise)
+    else:
+        tensor_scale = tensor_scale_for(F.pad(amax.flatten(), (0, 1)).max(), format)
+        scale = e4m3_scales(amax, tensor_scale, format)
+    if format.scale_rounding == "search":
+        scale = _searched_scales(blocks, scale, tensor_scale, format)
+    return scale, tensor_scale
 
 
 def cast(
@@ -250,7 +295,6 @@ def cast(
         blocks = rotate(blocks if signs is None else blocks * signs)
     finite = blocks.isfinite().all(-1)
     blocks = torch.where(finite.unsqueeze(-1), blocks, 0.0)
-    amax = blocks.abs().amax(-1)
 
     noise = block_noise = None
     if seed is not None:
@@ -259,19 +303,14 @@ def cast(
         block_noise = scale_noise(seed.reshape(()), index[..., 0] // format.block_size)
 
     if format.row_scaled:
-        scale, multiplier = out.scale, torch.ones_like(amax)
+        scale, scaled = out.scale, blocks
     else:
-        if (tensor_scale := out.tensor_scale) is None:
-            scale = e8m0_scales(amax, format, block_noise)
-        else:
-            tensor_scale.copy_(tensor_scale_for(F.pad(amax.flatten(), (0, 1)).max(), format))
-            scale = e4m3_scales(amax, tensor_scale, format)
-        if format.scale_rounding == "search":
-            scale = _searched_scales(blocks, scale, tensor_scale, format)
-        multiplier = _multipliers(scale, tensor_scale)
+        scale, tensor_scale = _block_scales(blocks, format, block_noise)
+        if out.tensor_scale is not None and tensor_scale is not None:
+            out.tensor_scale.copy_(tensor_scale)
+        scaled = blocks * _multipliers(scale, tensor_scale).unsqueeze(-1)
         scale = torch.where(finite, scale, 255 if tensor_scale is None else 0x7F)
 
-    scaled = blocks * multiplier.unsqueeze(-1)
     if format.fbgemm and element.mbits == 0 and not stochastic:
         scaled = scaled * (scaled.abs() >= element.magnitude(1))
     data = pack(encode(scaled, element, "away" if format.fbgemm else "even", noise), element.bits)
@@ -295,3 +334,45 @@ def dequantize(packed: Packed, out: Tensor) -> None:
         blocks = rotate(torch.where(finite, blocks.clamp(_FLOAT32.min, _FLOAT32.max), blocks))
     limit = torch.finfo(out.dtype).max
     out.copy_(torch.where(finite, blocks.clamp(-limit, limit), blocks).flatten(-2)[..., : packed.length])
+
+
+def _to_tiles(x: Tensor, rows: int, columns: int) -> Tensor:
+    """Matrices as zero-padded tiles: [..., tiles down, tiles across, rows * columns]."""
+    x = F.pad(x, (0, -x.shape[-1] % columns, 0, -x.shape[-2] % rows))
+    return x.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows)).transpose(-2, -3).flatten(-2)
+
+
+def fake_quantize(x: Tensor, format: CustomFormat, axis: int, seed: Tensor | None, out: Tensor) -> None:
+    """Write to `out` what a cast along `axis` and then `dequantize` would give, if the format could be packed.
+
+    Elements are numbered for the noise as in `cast`, and blocks in row-major order, both modulo 2^32.
+    """
+    if x.numel() == 0:
+        return
+    x, out = (torch.atleast_2d(t.movedim(axis, -1)) for t in (x, out))
+    height, length = x.shape[-2:]
+    rows, block_size = format.tile(length)
+    rows, columns = min(rows, height), min(block_size, length)
+    blocks = _to_tiles(x.float(), rows, columns)
+    finite = blocks.isfinite().all(-1, keepdim=True)
+    blocks = torch.where(finite, blocks, 0.0)
+
+    noise = block_noise = None
+    if seed is not None:
+        starts = torch.arange(x.numel() // length, device=x.device) * (length + -length % block_size)
+        index = (starts.view(*x.shape[:-1], 1) + torch.arange(length, device=x.device)) & _MASK32
+        noise = _to_tiles(element_noise(seed, index), rows, columns) if format.rounding == "stochastic" else None
+        block_noise = scale_noise(seed, torch.arange(finite.numel(), device=x.device).view(finite.shape[:-1]))
+
+    if format.scale_type in ("e8m0", "e4m3"):
+        scale, tensor_scale = _block_scales(blocks, format, block_noise)
+        scaled = blocks * _multipliers(scale, tensor_scale).unsqueeze(-1)
+        scale = _byte_values(scale, tensor_scale).unsqueeze(-1)
+    else:
+        scale = _float_scales(blocks.abs().amax(-1, keepdim=True), format)
+        scaled = blocks / scale
+
+    limit = torch.finfo(out.dtype).max
+    values = (round_to(scaled, format.element, format.rounding, noise) * scale).clamp(-limit, limit)
+    tiles = torch.where(finite, values, torch.nan).unflatten(-1, (rows, columns))
+    out.copy_(tiles.transpose(-2, -3).flatten(-2).flatten(-3, -2)[..., :height, :length])

@@ -51,6 +51,15 @@ MXQ_INLINE bool valid(const mxq_rounding* r, const mxq_format& format) {
          (r->seed || !(r->stochastic || format.scale_rule == MXQ_STOCHASTIC));
 }
 
+MXQ_INLINE bool valid(const mxq_custom_format* f, const int64_t* seed) {
+  return f && f->block_height > 0 && f->block_width > 0 && f->ebits >= 1 && f->ebits <= 7 && f->mbits >= 0 &&
+         f->mbits <= 23 && f->bias >= 0 && f->bias < 64 && f->max_code >> f->mbits > 0 &&
+         f->max_code >> f->mbits < 1 << f->ebits && f->scale_type >= MXQ_SCALE_E8M0 &&
+         f->scale_type <= MXQ_SCALE_FLOAT32 && f->scale_type != MXQ_SCALE_ROW && f->scale_rule >= MXQ_FLOOR &&
+         f->scale_rule <= MXQ_SEARCH && f->rounding >= MXQ_ROUND_EVEN && f->rounding <= MXQ_ROUND_UP &&
+         (seed || (f->rounding != MXQ_ROUND_STOCHASTIC && f->scale_rule != MXQ_STOCHASTIC));
+}
+
 MXQ_INLINE const char* status_message(int32_t status) {
   switch (status) {
     case MXQ_OK:

@@ -11,15 +11,20 @@ struct ScaleRule {
   int32_t increment, noise_mask, emax, cap;
 };
 
-MXQ_INLINE constexpr ScaleRule scale_rule(const mxq_format& format) {
-  const Element e = element(format.element);
+MXQ_INLINE constexpr ScaleRule scale_rule(const Element& e, int32_t which) {
   const int32_t mantissa = (1 << 23) - 1, step = 1 << (23 - e.mbits);
   ScaleRule rule = {0, 0, e.emax(), 254 - e.emax()};
-  if (format.scale_rule == MXQ_EVEN) rule.increment = step / 2;
-  if (format.scale_rule == MXQ_CEIL) rule.increment = mantissa;
-  if (format.scale_rule == MXQ_RCEIL) rule.increment = mantissa - (e.max_bits() & mantissa);
-  if (format.scale_rule == MXQ_NEAREST) rule.increment = mantissa - 0x3504F3;  // the last mantissa below sqrt(2)
-  if (format.scale_rule == MXQ_STOCHASTIC) rule.noise_mask = step - 1;
+  if (which == MXQ_EVEN) rule.increment = step / 2;
+  if (which == MXQ_CEIL) rule.increment = mantissa;
+  if (which == MXQ_RCEIL) rule.increment = mantissa - (e.max_bits() & mantissa);
+  if (which == MXQ_NEAREST) rule.increment = mantissa - 0x3504F3;  // the last mantissa below sqrt(2)
+  if (which == MXQ_STOCHASTIC) rule.noise_mask = step - 1;
+  return rule;
+}
+
+MXQ_INLINE constexpr ScaleRule scale_rule(const mxq_format& format) {
+  const Element e = element(format.element);
+  ScaleRule rule = scale_rule(e, format.scale_rule);
   if (format.fbgemm && e.mbits == 0) rule.emax = 3, rule.cap = 252;
   return rule;
 }

@@ -4,7 +4,9 @@
 #include "cast.h"
 #include "decoder.h"
 #include "dequantize.h"
+#include "fake_quantize.h"
 #include "linear.h"
 #include "rowwise.h"
 
-constexpr Kernels kKernels = {cast, dequantize, linear_as_team, grouped_linear, run_decoder, encode_rows, decode_rows};
+constexpr Kernels kKernels = {cast,           dequantize,  fake_quantize, linear_as_team,
+                              grouped_linear, run_decoder, encode_rows,   decode_rows};

@@ -87,6 +87,13 @@ int32_t mxq_dequantize(const mxq_context* context, const mxq_packed* packed, con
   return kernels->dequantize(*context, *packed, *out);
 }
 
+int32_t mxq_fake_quantize(const mxq_context* context, const mxq_dense* x, void* out, const mxq_custom_format* format,
+                          const int64_t* seed) {
+  const Kernels* kernels = kernels_for(context);
+  if (!kernels || !valid(x) || !valid(format, seed)) return MXQ_INVALID_ARGUMENT;
+  return kernels->fake_quantize(*context, *x, out, *format, seed);
+}
+
 int32_t mxq_linear(const mxq_context* context, const mxq_packed* weight, const mxq_format* activations, const void* x,
                    const void* bias, void* out, int64_t rows, int64_t inputs, int64_t outputs, int32_t dtype) {
   if (!weight) return MXQ_INVALID_ARGUMENT;

@@ -34,6 +34,7 @@ struct Linear : mxq_matrix {
 struct Kernels {
   int32_t (*cast)(const mxq_context&, const mxq_dense&, const mxq_packed&, const mxq_rounding&);
   int32_t (*dequantize)(const mxq_context&, const mxq_packed&, const mxq_dense&);
+  int32_t (*fake_quantize)(const mxq_context&, const mxq_dense&, void*, const mxq_custom_format&, const int64_t*);
   int32_t (*linear)(const mxq_context&, const Linear&);
   int32_t (*grouped_linear)(const mxq_context&, const Linear&, const mxq_range*, int64_t);
   int32_t (*run_decoder)(const mxq_context&, const mxq_decoder&, const mxq_step&);

@@ -30,6 +30,13 @@ class Format(ctypes.Structure):
     )
 
 
+class CustomFormat(ctypes.Structure):
+    _fields_ = _fields(
+        (c_int64, "block_height block_width"),
+        (c_int32, "transposed ebits mbits bias max_code twos_complement scale_type scale_rule rounding"),
+    )
+
+
 class Dense(ctypes.Structure):
     _fields_ = _fields((c_void_p, "data"), (c_int64, "outer length inner"), (c_int32, "dtype"))
 
@@ -113,6 +120,7 @@ _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "mxq_error": (c_char_p, [c_int32]),
     "mxq_cast": (c_int32, [POINTER(Context), POINTER(Dense), POINTER(Packed), POINTER(Rounding)]),
     "mxq_dequantize": (c_int32, [POINTER(Context), POINTER(Packed), POINTER(Dense)]),
+    "mxq_fake_quantize": (c_int32, [POINTER(Context), POINTER(Dense), c_void_p, POINTER(CustomFormat), c_void_p]),
     "mxq_linear": (c_int32, [POINTER(Context), POINTER(Packed), *[c_void_p] * 4, *[c_int64] * 3, c_int32]),
     "mxq_layer_linear": (c_int32, [POINTER(Context), POINTER(Matrix), *[c_void_p] * 3, c_int64, c_int32]),
     "mxq_grouped_linear": (c_int32, [POINTER(Context), POINTER(Matrix), *[c_void_p] * 3, c_int64, c_int32]),

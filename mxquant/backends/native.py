@@ -11,9 +11,10 @@ from torch import Tensor
 
 from mxquant import reference
 from mxquant.backends import abi
+from mxquant.custom_format import ROUNDINGS, CustomFormat
 from mxquant.formats import DENSE_DTYPES, ELEMENTS, SCALE_RULES, Format, Packed, parse_format
 
-_SCALE_TYPES = {"e8m0": 0, "e4m3": 1, "row": 2, "tensor": 2}
+_SCALE_TYPES = {"e8m0": 0, "e4m3": 1, "row": 2, "tensor": 2, "float16": 3, "float32": 4}
 
 
 @functools.cache
@@ -118,6 +119,32 @@ class Kernels:
         qdata, scale, tensor_scale, format, _ = packed.map_rows(Tensor.contiguous)
         record = _packed_record(format, qdata, scale, tensor_scale)
         self.check(self.library.mxq_dequantize(self.context(out), record, dense_record(out)))
+
+    def fake_quantize(self, x: Tensor, format: CustomFormat, axis: int, seed: Tensor | None, out: Tensor) -> None:
+        """`reference.fake_quantize`, for contiguous `out` and an `axis` that is not negative."""
+        if not hasattr(self.library, "mxq_fake_quantize") or x.numel() == 0:
+            return reference.fake_quantize(x, format, axis, seed, out)
+        length, after = x.shape[axis], math.prod(x.shape[axis + 1 :])
+        rows, columns = format.tile(length)
+        if rows > 1 and axis < x.dim() - 2:  # The kernel's tiles lie in the last two dimensions.
+            moved = out.new_empty(out.movedim(axis, -1).shape)
+            self.fake_quantize(x.movedim(axis, -1), format, x.dim() - 1, seed, moved)
+            out.copy_(moved.movedim(-1, axis))
+            return None
+        if transposed := (axis < x.dim() - 1 if rows > 1 else after > 1):
+            matrix, block = (length, after), (columns, rows)
+        elif rows == 1 and length % columns == 0:  # Short rows are faster as one long row.
+            matrix, block = (1, x.numel()), (1, columns)
+        else:
+            matrix, block = (x.shape[-2] if rows > 1 else 1, length), (rows, columns)
+        x, e = x.contiguous(), format.element
+        dense = abi.Dense(x.data_ptr(), x.numel() // math.prod(matrix), *matrix, DENSE_DTYPES.index(x.dtype))
+        rules = SCALE_RULES.index(format.scale_rounding), ROUNDINGS.index(format.rounding)
+        element = e.ebits, e.mbits, e.bias, e.max_code, e.twos_complement
+        record = abi.CustomFormat(*block, transposed, *element, _SCALE_TYPES[format.scale_type], *rules)
+        return self.check(
+            self.library.mxq_fake_quantize(self.context(x), dense, out.data_ptr(), record, _address(seed))
+        )
 
     def linear(self, x: Tensor, weight: Packed, bias: Tensor | None, activations: Format | None, out: Tensor) -> bool:
         """Fill the contiguous `out`, or return False if the library does not fuse this case."""

@@ -1,7 +1,7 @@
 """`torch.ops.mxquant.*`, and plain functions that call them. Each op checks, chooses a backend and launches."""
 
 from mxquant.ops import gradients
-from mxquant.ops.casts import cast, dequantize, dequantize_into, unrotated
+from mxquant.ops.casts import cast, dequantize, dequantize_into, fake_quantize, unrotated
 from mxquant.ops.experts import grouped
 from mxquant.ops.layers import Layer
 from mxquant.ops.products import linear, matmul

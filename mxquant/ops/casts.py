@@ -1,4 +1,4 @@
-"""The cast and dequantize ops, and plain functions that call them."""
+"""The cast, dequantize and fake_quantize ops, and plain functions that call them."""
 
 import dataclasses
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mxquant import backends, reference
 from mxquant._torch_private import can_bypass_dispatcher, is_plain
-from mxquant.backends.native import dense_record
+from mxquant.backends.native import Kernels, dense_record
+from mxquant.custom_format import CustomFormat, parse_custom_format
 from mxquant.formats import DENSE_DTYPES, Format, Packed, check_choice, check_dense, parse_format
 from mxquant.ops.registry import PACKED, check_operand, define
 from mxquant.ops.seeds import draw_seed
@@ -47,6 +48,22 @@ def dequantize_into(out: Tensor, packed: Packed) -> Tensor:
     packed.check()
     backends.select(out).dequantize(packed, out)
     return out
+
+
+def fake_quantize(
+    x: Tensor,
+    format: Format | CustomFormat,
+    axis: int = -1,
+    stochastic: bool = False,
+    generator: torch.Generator | None = None,
+    seed: Tensor | None = None,
+) -> Tensor:
+    """The values of x in `format`, contiguous and with no gradient. A custom format has its own `rounding`."""
+    if isinstance(format, Format):
+        return dequantize(cast(x.movedim(axis, -1), format, stochastic, generator, seed=seed), x.dtype, axis)
+    if seed is None and format.is_random:
+        seed = draw_seed(x.device, generator)
+    return torch.ops.mxquant.fake_quantize.default(x.detach(), format.spec, axis, seed)
 
 
 def unrotated(packed: Packed) -> Packed:
@@ -104,6 +121,27 @@ def _dequantize(packed: Packed, dtype: torch.dtype, axis: int) -> Tensor:
     return out
 
 
+def _fake_quantize_output(x: Tensor, spec: str, axis: int, seed: Tensor | None) -> Tensor:
+    format = parse_custom_format(spec)
+    check_dense("x", x)
+    if not -x.dim() <= axis < x.dim():
+        raise ValueError(f"axis={axis} is out of range for {x.dim()} dimensions")
+    format.check_rank(x.dim())
+    if seed is None and format.is_random:
+        raise ValueError("stochastic rounding needs a seed")
+    check_operand("seed", seed, torch.int64, (), x)
+    return x.new_empty(x.shape)
+
+
+def _fake_quantize(x: Tensor, spec: str, axis: int, seed: Tensor | None) -> Tensor:
+    out = _fake_quantize_output(x, spec, axis, seed)
+    backend = backends.select(x)
+    run = backend.fake_quantize if isinstance(backend, Kernels) else reference.fake_quantize
+    run(x, parse_custom_format(spec), axis % x.dim(), seed, out)
+    return out
+
+
+define("fake_quantize(Tensor x, str format, int axis, Tensor? seed) -> Tensor", _fake_quantize, _fake_quantize_output)
 define(
     "cast(Tensor x, str format, bool stochastic, Tensor? seed, Tensor? signs) -> (Tensor, Tensor, Tensor)",
     _cast,

@@ -7,8 +7,7 @@ from mxquant.tensor.dispatch import packed_only
 from mxquant.tensor.integrations import offloading, sharding, torchscript  # noqa: F401
 from mxquant.tensor.labels import Label
 from mxquant.tensor.mxtensor import MXTensor, cast, from_fields, tie_key, wrap
-from mxquant.tensor.simulation import fake_quantize
 
 _listeners.watch_peft(MXTensor)
 
-__all__ = ["DecodedView", "Label", "MXTensor", "cast", "fake_quantize", "from_fields", "packed_only", "tie_key", "wrap"]
+__all__ = ["DecodedView", "Label", "MXTensor", "cast", "from_fields", "packed_only", "tie_key", "wrap"]

@@ -8,6 +8,7 @@ from torch import nn
 
 from mxquant import _listeners
 from mxquant._layers import weight_axes
+from mxquant._messages import type_name
 from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig, register_quantize_module_handler
 from mxquant.config import MXConfig
@@ -51,7 +52,7 @@ class MXTrainingConfig(AOBaseConfig):
     def __post_init__(self) -> None:
         object.__setattr__(self, "elem_dtype", self._format.elem_dtype)
         if self.forward is not None and not isinstance(self.forward, MXConfig):
-            raise TypeError(f"forward must be None or an MXConfig, such as MXConfig(), not {self.forward!r}")
+            raise TypeError(f"forward must be None or an MXConfig, such as MXConfig(), not {type_name(self.forward)}")
 
     @property
     def _format(self) -> Format:

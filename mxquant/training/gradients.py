@@ -13,7 +13,8 @@ from mxquant._torch_private import unsafe_view
 from mxquant.config import MXConfig
 from mxquant.formats import Packed
 from mxquant.ops.seeds import for_this_rank
-from mxquant.tensor import MXTensor, fake_quantize
+from mxquant.simulation import fake_quantize
+from mxquant.tensor import MXTensor
 from mxquant.tensor.calls import autocast_dense
 
 if TYPE_CHECKING:
