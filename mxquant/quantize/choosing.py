@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from mxquant._layers import offloaded_weights, own_parameters, weight_axes
 from mxquant.config import ENLARGED, MXConfig, WeightConfig, is_enlarged
 from mxquant.formats import DENSE_DTYPES, check_dense
-from mxquant.quantize.defaults import dense_by_default
+from mxquant.quantize.defaults import CONVOLUTION, dense_by_default
 from mxquant.quantize.recipes import ConfigOrRecipe, Rules
 from mxquant.tensor import MXTensor, tie_key
 
@@ -75,6 +75,8 @@ def plan(
                 partner = others[0] if place is first else first
                 keep_reason = reason == ALREADY_QUANTIZED or deliberate
                 result.skipped[place.fqn] = reason if reason and keep_reason else f"tied to {partner.fqn}"
+        elif reasons[0] == CONVOLUTION and _is_too_narrow(first, rules):
+            result.skipped[first.fqn] = ENLARGED
         elif reasons[0]:
             result.skipped[first.fqn] = reasons[0]
         elif chosen and config is not None and is_enlarged(first.weight, chosen, first.axis):
@@ -84,6 +86,14 @@ def plan(
             tied = tuple(replace(other, config=chosen) for other in others)
             result.targets.append(replace(first, tied=tied, config=chosen))
     return result
+
+
+def _is_too_narrow(place: Target, rules: Rules) -> bool:
+    """Whether a recipe would gain nothing by naming this weight, under any of its configs."""
+    configs = {config for config in rules.configs.values() if config}
+    if not configs or is_lazy(place.weight):
+        return False
+    return all(is_enlarged(place.weight, config, place.axis) for config in configs)
 
 
 def has_packable_dtypes(module: nn.Module, fqn: str) -> bool:

@@ -11,20 +11,23 @@ from torch import nn
 
 from mxquant._layers import CONVOLUTIONS
 
-_CONVOLUTION = (
+CONVOLUTION = (
     "a convolution; pick it in a recipe, or with a filter_fn such as "
     "`lambda module, fqn: isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))`"
 )
 _HEAD_NAME = re.compile(r"(\w+_)?(head|classifier)|score|qa_outputs")
 # Small layers that vLLM or SGLang builds dense, whatever a checkpoint's config says. Routers are such layers too.
-_SERVED_DENSE = re.compile(r"(.*\.)?(multi_modal_projector|embedding_projection|indexer\.(wk|weights_proj))")
+# The gates of linear attention have a row for each head, which is too few for the servers' 4-bit kernels.
+_SERVED_DENSE = re.compile(
+    r"(.*\.)?(multi_modal_projector|embedding_projection|indexer\.(wk|weights_proj)|linear_attn\.in_proj_(a|b|ba))"
+)
 _SERVED_DENSE_IN_CLASSIFIERS = re.compile(r"(\w+\.)?pooler|classifier")
 
 
 def dense_by_default(model: nn.Module) -> dict[nn.Module, str]:
     """Each such module of the model, with the reason."""
     convolutions = [module for module in model.modules() if isinstance(module, CONVOLUTIONS)]
-    reasons: dict[nn.Module, str] = dict.fromkeys(convolutions, _CONVOLUTION)
+    reasons: dict[nn.Module, str] = dict.fromkeys(convolutions, CONVOLUTION)
     reasons |= dense_in_servers(model)
     for fqn, module in model.named_modules():
         if _is_transformers_model(module):
