@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from mxquant._layers import CONVOLUTIONS
 from mxquant._torchao import FqnToConfig
 from mxquant.accuracy import budget
 from mxquant.config import Float8Config
