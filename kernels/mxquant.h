@@ -148,11 +148,28 @@ typedef struct {
   mxq_norm norm;
 } mxq_decoder;
 
-/* One layer's keys and values: [sequences, key_heads, capacity, head_size], with `length` tokens and room for more. */
+/* How a KV cache stores a row, which is one token's key or value in one head: in an mxq_dtype, or in one of these.
+ * They hold codes, zero-padded to a multiple of 16 values, and then scales. */
+enum mxq_cache_format {
+  MXQ_CACHE_INT16 = 3, /* a float for the row */
+  MXQ_CACHE_MXINT8,    /* an e8m0 byte for each 32 values */
+  MXQ_CACHE_MXFP8,     /* the same */
+  MXQ_CACHE_NVFP4      /* an e4m3 byte for each 16 values, then a float for the row */
+};
+
+/* One layer's keys and values, each [sequences, key_heads, capacity] rows. Row 0 is the token at position `first`. */
 typedef struct {
   void *keys, *values;
-  int64_t length, capacity;
+  int64_t first, capacity;
+  int32_t format;
 } mxq_cache;
+
+typedef struct {
+  int64_t heads, key_heads, head_size;
+  int64_t window;        /* the keys that a token sees, its own included; 0 for all */
+  mxq_values sinks;      /* a score for each head, which joins its softmax */
+  float scale, soft_cap; /* a score is soft_cap * tanh(scale * product / soft_cap), or with 0, scale * product */
+} mxq_attention;
 
 /* New tokens for a decoder. */
 typedef struct {
@@ -163,7 +180,7 @@ typedef struct {
   const uint8_t* mask; /* null, or [sequences, mask_length] up to the last new token, with 0 for padding */
   int64_t mask_length;
   const mxq_cache* caches; /* for each layer; the new tokens are appended */
-  int32_t cache_dtype;
+  int64_t position;        /* of the first new token */
 } mxq_step;
 
 MXQ_API int32_t mxq_abi_version(void);

@@ -27,6 +27,8 @@ _STORED = {
     "comm.Int8Codec": ("comm._codecs", "comm._codecs.Int8Codec"),
     "comm.MXCodec": ("comm._codecs", "comm._codecs.MXCodec"),
     "comm.QuantizationContext": ("comm._codecs", "comm._codecs.QuantizationContext"),
+    "hf.MXCache": ("hf.fusing.packed_cache",),
+    "_pickling.new_packed_layer": ("hf.fusing.packed_cache",),
     "_pickling.HookState": ("comm._ddp", "comm._ddp.HookState"),
     "_pickling.quantized_all_reduce_hook": ("comm._ddp", "comm._ddp.quantized_all_reduce_hook"),
     "_pickling.Format": ("formats", "formats.Format"),

@@ -22,6 +22,14 @@ inline bool is_valid(const mxq_experts& e, int64_t width) {
          maps(e.gate_up, width, 2 * e.down.inputs) && maps(e.down, e.down.inputs, width);
 }
 
+inline bool is_valid(const mxq_attention& a, const mxq_cache& cache, int64_t position, int64_t tokens) {
+  const int64_t rows = position - cache.first + tokens;
+  return a.heads > 0 && a.key_heads > 0 && a.heads % a.key_heads == 0 && a.head_size > 0 && a.window >= 0 &&
+         valid_dtype(a.sinks.dtype) && cache.keys && cache.values && cache.format >= 0 &&
+         cache.format <= MXQ_CACHE_NVFP4 && cache.first >= 0 && position >= cache.first && tokens > 0 &&
+         rows <= cache.capacity && rows <= INT32_MAX;
+}
+
 inline bool is_valid(const mxq_layer& layer, const mxq_decoder& model) {
   const int64_t width = model.width, queries = model.heads * model.head_size, keys = model.key_heads * model.head_size,
                 inner = layer.down.inputs;
@@ -40,12 +48,11 @@ inline bool is_valid(const mxq_decoder& model, const mxq_step& step) {
       model.head_size <= 0 || model.head_size % 2 || !is_valid(model.norm))
     return false;
   if (step.sequences <= 0 || step.tokens <= 0 || step.angle_rows <= 0 || step.angle_pitch < model.head_size / 2 ||
-      !valid_dtype(step.cache_dtype))
+      (step.mask && step.mask_length < step.position + step.tokens))
     return false;
   for (int64_t i = 0; i < model.layer_count; ++i) {
-    const int64_t keys = step.caches[i].length + step.tokens;
-    const bool fits = keys >= step.tokens && keys <= step.caches[i].capacity && keys <= INT32_MAX &&
-                      (!step.mask || keys <= step.mask_length);
+    const mxq_attention attention = {model.heads, model.key_heads, model.head_size, 0, {}, 0, 0};
+    const bool fits = is_valid(attention, step.caches[i], step.position, step.tokens);
     if (!fits || !is_valid(model.layers[i], model)) return false;
   }
   return true;

@@ -46,10 +46,11 @@ class DecoderStep {
     MXQ_TRY(for_each(context_, rows_, query_width + 2 * key_width, [&](int64_t row) {
       encode_position(layer.query_norm, queries + row * query_width, model_.heads, row);
       encode_position(layer.key_norm, keys + row * key_width, model_.key_heads, row);
-      append(cache, cache.keys, keys + row * key_width, row);
-      append(cache, cache.values, values + row * key_width, row);
     }));
-    MXQ_TRY(attend(context_, model_, layer, step_, cache, queries, mixed));
+    const mxq_attention attention = {
+        model_.heads, model_.key_heads, model_.head_size, layer.window, layer.sinks, layer.attention_scale, 0};
+    MXQ_TRY(attend(context_, {attention, cache, step_.sequences, step_.tokens, step_.position, step_.mask,
+                              step_.mask_length, nullptr, queries, keys, values, mixed}));
     MXQ_TRY(project(context_, layer.output, mixed, update_, rows_));
     return add_update(layer, nullptr);
   }
@@ -61,19 +62,6 @@ class DecoderStep {
       if (norm.weight.data) rms_norm(norm, head, head, size);
       apply_rotary(head, step_.cos + angles, step_.sin + angles, size / 2);
     }
-  }
-
-  // Writes one token's heads to the cache's keys or values.
-  void append(const mxq_cache& cache, void* data, const float* heads, int64_t row) const {
-    const int64_t size = model_.head_size, sequence = row / step_.tokens, position = cache.length + row % step_.tokens;
-    with_dtype(step_.cache_dtype, [&](auto zero) {
-      for (int64_t head = 0; head < model_.key_heads; ++head) {
-        auto* const to = static_cast<decltype(zero)*>(data) +
-                         ((sequence * model_.key_heads + head) * cache.capacity + position) * size;
-        for (int64_t i = 0; i < size; i += kLanes)
-          store_floats(to + i, load_floats(heads + head * size + i, size - i), size - i);
-      }
-    });
   }
 
   int32_t add_mlp(const mxq_layer& layer) const {

@@ -14,9 +14,6 @@ enum Arithmetic {
 // Whether dot8's partial sums hold a group's products with this element.
 constexpr bool fits_dot8(int element) { return sizeof(Partial{}[0]) == 4 || element == kE2M1; }
 
-// Rounds to nearest. Adding 1.5 * 2^23 leaves the integer in the low bits of the mantissa.
-MXQ_INLINE I32 to_integer(F32 x) { return I32(x + 0x1.8p23f) - as_int(0x1.8p23f); }
-
 // The same group of a step's four parts, which are the last index of each field.
 template <Arithmetic kArithmetic, int kGroup>
 struct IntegerGroup {

@@ -18,6 +18,8 @@ using Raw = __m256i;
 MXQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 MXQ_INLINE I32 widen(const uint8_t* from) { return I32(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 MXQ_INLINE I32 widen(const uint16_t* from) { return I32(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+MXQ_INLINE I32 widen(const int8_t* from) { return I32(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
+MXQ_INLINE I32 widen(const int16_t* from) { return I32(_mm256_cvtepi16_epi32(load<__m128i>(from))); }
 
 MXQ_INLINE I8 narrow(const I32 (&v)[4]) {
   // Packing works within 128-bit halves; the permutation puts their words back in order.

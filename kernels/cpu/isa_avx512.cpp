@@ -18,6 +18,8 @@ using Raw = __m512i;
 MXQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 MXQ_INLINE I32 widen(const uint8_t* from) { return I32(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 MXQ_INLINE I32 widen(const uint16_t* from) { return I32(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+MXQ_INLINE I32 widen(const int8_t* from) { return I32(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
+MXQ_INLINE I32 widen(const int16_t* from) { return I32(_mm512_cvtepi16_epi32(load<__m256i>(from))); }
 
 MXQ_INLINE I8 narrow(const I32 (&v)[4]) {
   // Packing works within 128-bit quarters; the permutation puts their words back in order.

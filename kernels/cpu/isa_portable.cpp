@@ -25,9 +25,11 @@ MXQ_INLINE V each(Lane lane) {
 // a * b + c, with one rounding or two.
 MXQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
-// kLanes integers from memory, zero-extended.
-MXQ_INLINE I32 widen(const uint8_t* from) { return I32{from[0], from[1], from[2], from[3]}; }
-MXQ_INLINE I32 widen(const uint16_t* from) { return I32{from[0], from[1], from[2], from[3]}; }
+// kLanes integers from memory: uint8_t, int8_t, uint16_t or int16_t.
+template <class T>
+MXQ_INLINE I32 widen(const T* from) {
+  return I32{from[0], from[1], from[2], from[3]};
+}
 
 // The lanes of the vectors in order, saturated to signed bytes.
 MXQ_INLINE I8 narrow(const I32 (&v)[4]) {

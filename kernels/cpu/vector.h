@@ -133,3 +133,6 @@ MXQ_INLINE bool any(V mask) {
 MXQ_INLINE U8 byte_table(const int8_t (&entries)[kBytes]) { return shuffle<modulo, 16>(load<U8>(entries), U8{}); }
 
 MXQ_INLINE F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
+
+// Rounds to nearest. Adding 1.5 * 2^23 leaves the integer in the low bits of the mantissa.
+MXQ_INLINE I32 to_integer(F32 x) { return I32(U32(x + 0x1.8p23f) - as_uint(0x1.8p23f)); }

@@ -99,7 +99,7 @@ class Decoder(ctypes.Structure):
 
 
 class Cache(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "keys values"), (c_int64, "length capacity"))
+    _fields_ = _fields((c_void_p, "keys values"), (c_int64, "first capacity"), (c_int32, "format"))
 
 
 class Step(ctypes.Structure):
@@ -111,7 +111,7 @@ class Step(ctypes.Structure):
         (c_void_p, "mask"),
         (c_int64, "mask_length"),
         (POINTER(Cache), "caches"),
-        (c_int32, "cache_dtype"),
+        (c_int64, "position"),
     )
 
 

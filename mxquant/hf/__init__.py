@@ -6,9 +6,10 @@ Importing this also lets `from_pretrained` take `quantization_config=MXConfig()`
 from mxquant import _torchao  # noqa: F401  (before transformers imports torchao, with all its warnings)
 from mxquant.hf import supported_versions  # noqa: F401
 from mxquant.hf.fusing import fuse_
+from mxquant.hf.fusing.packed_cache import MXCache
 from mxquant.hf.models import patches  # noqa: F401
 from mxquant.hf.models.loading import load
 from mxquant.hf.models.saving import save
 from mxquant.hf.workflow import quantize
 
-__all__ = ["fuse_", "load", "quantize", "save"]
+__all__ = ["MXCache", "fuse_", "load", "quantize", "save"]

@@ -90,11 +90,11 @@ bool try_decoder(const mxq_context (&contexts)[2]) {
   Bytes keys = values(0, sequences * model.key_heads * capacity * model.head_size, dtype, true), cached_values = keys,
         mask(sequences * capacity);
   for (uint8_t& entry : mask) entry = pick(4) != 0;
-  const mxq_cache cache = {keys.data(), cached_values.data(), length, capacity};
+  const mxq_cache cache = {keys.data(), cached_values.data(), 0, capacity, dtype};
   const auto angles = static_cast<const float*>(operands.dense(tokens * model.head_size / 2, MXQ_FLOAT32).data);
   mxq_step step = {
       nullptr,  sequences, tokens, angles, angles, tokens, model.head_size / 2, pick(2) ? mask.data() : nullptr,
-      capacity, &cache,    dtype};
+      capacity, &cache,    length};
   const Bytes embeddings = values(0, sequences * tokens * model.width, MXQ_FLOAT32, pick(8));
   Bytes hidden[2] = {embeddings, embeddings};
   for (int i = 0; i < 2; ++i) {

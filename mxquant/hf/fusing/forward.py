@@ -114,11 +114,10 @@ class FusedForward(Method):
             cache = DynamicCache(config=model.config)
         if cache is None and mask is None and positions is not None and (positions.diff() != 1).any():
             raise Unfusable("the position ids pack several sequences into one")
-        shape = sequences, decoder.key_heads, decoder.head_size
-        kv_cache = KVCache(
-            DynamicCache() if cache is None else cache, decoder.layer_count, tokens, shape, embeddings.dtype
-        )
-        seen = 0 if cache is None else cache.get_seq_length()
+        shapes = dict.fromkeys(range(decoder.layer_count), (decoder.key_heads, decoder.head_size))
+        kv_cache = KVCache(cache, shapes, sequences, embeddings.dtype)
+        kv_cache.reserve(tokens)
+        seen = kv_cache.position
         mask = _padding(mask, sequences, seen + tokens)
         if positions is None:
             positions = torch.arange(seen, seen + tokens, device="cpu").unsqueeze(0)
@@ -128,10 +127,11 @@ class FusedForward(Method):
             hidden.data_ptr(), sequences, tokens, cos.data_ptr(), sin.data_ptr(), len(cos) * tokens, cos.shape[2]
         )
         step.mask, step.mask_length = None if mask is None else mask.data_ptr(), seen + tokens
-        step.caches, step.cache_dtype = kv_cache.records, DENSE_DTYPES.index(embeddings.dtype)
+        step.caches, step.position = kv_cache.records, seen
         if (status := kernels.library.mxq_run_decoder(kernels.context(hidden), decoder, step)) == abi.INVALID_ARGUMENT:
             raise Unfusable("the sizes of the layers or of the cache do not agree")
         kernels.check(status)
+        kv_cache.advance(tokens)
         kv_cache.commit()
         output = MoeModelOutputWithPast if family.router else BaseModelOutputWithPast
         return output(last_hidden_state=hidden.to(embeddings.dtype), cache=cache)
