@@ -24,6 +24,7 @@ enum mxq_dtype { MXQ_FLOAT32, MXQ_BFLOAT16, MXQ_FLOAT16 };
 enum mxq_scale_type { MXQ_SCALE_E8M0, MXQ_SCALE_E4M3, MXQ_SCALE_ROW, MXQ_SCALE_FLOAT16, MXQ_SCALE_FLOAT32 };
 enum mxq_rounding_mode { MXQ_ROUND_EVEN, MXQ_ROUND_AWAY, MXQ_ROUND_ZERO, MXQ_ROUND_STOCHASTIC, MXQ_ROUND_UP };
 enum mxq_scale_rule { MXQ_FLOOR, MXQ_EVEN, MXQ_CEIL, MXQ_RCEIL, MXQ_NEAREST, MXQ_STOCHASTIC, MXQ_SEARCH };
+enum mxq_activation { MXQ_IDENTITY, MXQ_SILU, MXQ_GELU_TANH, MXQ_SIGMOID, MXQ_TANH };
 enum mxq_row_format { MXQ_ROW_INT8_CPU, MXQ_ROW_INT8_CUDA, MXQ_ROW_FP8_FORWARD, MXQ_ROW_FP8_BACKWARD };
 
 /* The signature of libtorch's torch_parallel_for. */
@@ -115,12 +116,6 @@ typedef struct {
   int64_t begin, end;
 } mxq_range;
 
-/* RMSNorm. */
-typedef struct {
-  mxq_values weight;
-  float epsilon;
-} mxq_norm;
-
 /* A mixture of gated MLPs. The router has an output for each expert, and the other matrices are stacks. */
 typedef struct {
   mxq_matrix router, gate_up, down;
@@ -129,24 +124,6 @@ typedef struct {
   int32_t clamped;     /* gpt-oss: gate and up alternate and are clamped to `limit`; otherwise the gates come first */
   float alpha, limit;
 } mxq_experts;
-
-/* A pre-norm decoder layer. Parts that a model lacks are zeroed. */
-typedef struct {
-  mxq_norm attention_norm, query_norm, key_norm, mlp_norm;
-  mxq_matrix query, key, value, output;
-  mxq_values sinks;          /* a score for each head, which joins its softmax */
-  int64_t window;            /* the keys that a token sees, its own included; 0 for all */
-  mxq_matrix gate, up, down; /* the MLP, or the expert that all tokens share */
-  mxq_matrix mlp_gate;       /* one output, whose sigmoid scales the MLP's */
-  mxq_experts experts;
-  float attention_scale, residual_scale;
-} mxq_layer;
-
-typedef struct {
-  const mxq_layer* layers;
-  int64_t layer_count, width, heads, key_heads, head_size;
-  mxq_norm norm;
-} mxq_decoder;
 
 /* How a KV cache stores a row, which is one token's key or value in one head: in an mxq_dtype, or in one of these.
  * They hold codes, zero-padded to a multiple of 16 values, and then scales. */
@@ -171,17 +148,43 @@ typedef struct {
   float scale, soft_cap; /* a score is soft_cap * tanh(scale * product / soft_cap), or with 0, scale * product */
 } mxq_attention;
 
-/* New tokens for a decoder. */
+/* Contiguous float32 [sequences, tokens, width] in one of a step's buffers. The width is 0 if there is no operand. */
 typedef struct {
-  float* hidden; /* [sequences, tokens, width]: embeddings in, hidden states out */
+  int32_t buffer, width;
+} mxq_operand;
+
+/* One op of a program. cpu/program.h lists the names, and each op's function says what the other fields mean to it. */
+typedef struct {
+  char name[16]; /* padded with zeros */
+  mxq_operand inputs[5], outputs[4];
+  int64_t sizes[4];
+  float factors[4];
+  mxq_values values[2];
+  const mxq_matrix* matrices;
+  int32_t matrix_count;
+  int32_t state; /* an index into the step's caches or states */
+} mxq_op;
+
+/* New tokens for a program. */
+typedef struct {
+  float* const* buffers;
   int64_t sequences, tokens;
-  const float *cos, *sin; /* [angle_rows, angle_pitch], repeated over the rows of `hidden` */
-  int64_t angle_rows, angle_pitch;
-  const uint8_t* mask; /* null, or [sequences, mask_length] up to the last new token, with 0 for padding */
-  int64_t mask_length;
-  const mxq_cache* caches; /* for each layer; the new tokens are appended */
-  int64_t position;        /* of the first new token */
+  int64_t position;    /* of the first new token */
+  const int64_t* ids;  /* [sequences, tokens], if the program embeds them */
+  const uint8_t* mask; /* null, or [sequences, mask_pitch] by position, with 0 for padding */
+  int64_t mask_pitch;
+  const int32_t* last_seen; /* null, or [sequences, tokens]: the last new token that each one attends to */
+  const mxq_cache* caches;  /* the new tokens are appended */
+  float* const* states;     /* of recurrent ops, each [sequences, ...]; they are updated in place */
 } mxq_step;
+
+/* Each setting applies to the distribution that the ones before it leave. */
+typedef struct {
+  float temperature;
+  int64_t top_k; /* 0 for all */
+  double top_p;
+  float min_p;
+} mxq_sampling;
 
 MXQ_API int32_t mxq_abi_version(void);
 
@@ -214,8 +217,13 @@ MXQ_API int32_t mxq_layer_linear(const mxq_context* context, const mxq_matrix* m
 MXQ_API int32_t mxq_grouped_linear(const mxq_context* context, const mxq_matrix* stack, const void* x, void* out,
                                    const mxq_range* ranges, int64_t groups, int32_t dtype);
 
-/* CPU only: runs all layers and the final norm. */
-MXQ_API int32_t mxq_run_decoder(const mxq_context* context, const mxq_decoder* decoder, const mxq_step* step);
+/* CPU only: runs ops in order. The caller vouches that the sizes of each op's operands agree. */
+MXQ_API int32_t mxq_run_ops(const mxq_context* context, const mxq_op* ops, int64_t count, const mxq_step* step);
+
+/* CPU only: a token for each row of float32 logits. It is drawn with the row's number in [0, 1), or is the likeliest if
+ * `uniforms` is null. It is -1 if the row has a NaN, or is to be sampled and has no finite maximum. */
+MXQ_API int32_t mxq_choose_tokens(const mxq_context* context, const mxq_dense* logits, const mxq_sampling* settings,
+                                  const double* uniforms, int64_t* tokens);
 
 /* CUDA only: mxq_linear on tensor cores, and for stacks. If the workspace is too small, it launches nothing, sets
  * workspace_bytes and returns MXQ_NEEDS_WORKSPACE. */

@@ -53,7 +53,7 @@ _STORED = {
     "_pickling.ParamWrapper": ("hf.adapters.layers", "hf._adapters.layers.ParamWrapper"),
     "_pickling.FuseSummary": ("hf.fusing", "hf._fusing.FuseSummary"),
     "_pickling.FusedForward": ("hf.fusing.forward", "hf._fusing.forward.FusedForward"),
-    "_pickling.FusedGenerate": ("hf.fusing.forward", "hf._fusing.forward.FusedGenerate"),
+    "_pickling.FusedGenerate": ("hf.fusing.generation", "hf._fusing.forward.FusedGenerate"),
     "_pickling._Reduce": ("hf.fusing.methods", "hf._fusing.methods._Reduce"),
     "_pickling._Replicate": ("hf.fusing.methods", "hf._fusing.methods._Replicate"),
     "_pickling._make_with_methods": ("hf.fusing.methods", "hf._fusing.methods._make_with_methods"),

@@ -200,6 +200,7 @@ def values_in_script(script: Any) -> list[Any]:
 
 # The attributes in which a module keeps these. The public accessors are too slow to call for every token.
 CHILDREN, FORWARD_HOOKS = "_modules", ("_forward_hooks", "_forward_pre_hooks")
+TENSOR_TABLES = ("_parameters", "_buffers")
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
 
 

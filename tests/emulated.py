@@ -7,6 +7,7 @@ import os
 import platform
 import struct
 import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -133,33 +134,45 @@ class Library:
         buffers = self._share(x, size * stack.inputs), self._share(out, size * stack.outputs), self._record(bounds)
         return self._call("mxq_grouped_linear", ctypes.addressof(stack), *buffers, count, dtype)
 
-    def mxq_run_decoder(self, _, model, step):
-        layers = self._copy((abi.Layer * model.layer_count)(*model.layers[: model.layer_count]))
-        caches = self._copy((abi.Cache * model.layer_count)(*step.caches[: model.layer_count]))
-        for layer, cache in zip(layers, caches, strict=True):
-            for name in "query", "key", "value", "output", "gate", "up", "down", "mlp_gate":
-                self._move_matrix(getattr(layer, name))
-            self._move_matrix(layer.experts.router)
-            for stack in layer.experts.gate_up, layer.experts.down:
-                self._move_matrix(stack, layer.experts.router.outputs)
-            for name, size in (
-                ("attention", model.width),
-                ("mlp", model.width),
-                ("query", model.head_size),
-                ("key", model.head_size),
-            ):
-                self._move_values(getattr(layer, f"{name}_norm").weight, size)
-            self._move_values(layer.sinks, model.heads)
-            tokens = (step.sequences * model.key_heads - 1) * cache.capacity + cache.length + step.tokens
-            size = tokens * model.head_size * (2 if step.cache_dtype else 4)
-            cache.keys, cache.values = self._share(cache.keys, size), self._share(cache.values, size)
-        self._move_values((model := self._copy(model)).norm.weight, model.width)
-        angles, hidden = 4 * step.angle_rows * step.angle_pitch, 4 * step.sequences * step.tokens * model.width
-        step = abi.Step.from_address(
-            self._record(step, hidden=hidden, cos=angles, sin=angles, mask=step.sequences * step.mask_length)
-        )
-        model.layers, step.caches = layers, caches
-        return self._call("mxq_run_decoder", ctypes.addressof(model), ctypes.addressof(step))
+    def mxq_run_ops(self, _, first, count, step):
+        # Records do not say how large each tensor is, so whole storages are shared: those that the callers hold.
+        runner, state = (sys._getframe(depth).f_locals["self"] for depth in (1, 2))
+        tensors = [runner._memory, *state._recurrent, *(group.data for group in state._kv._groups)]
+        storages = [*runner._program.hold(), *(tensor.untyped_storage() for tensor in tensors)]
+        sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        shared = functools.cache(lambda start: self._share(start, sizes[start]))
+
+        def moved(address, size=0):
+            start = next((start for start in sizes if address and start <= address < start + sizes[start]), None)
+            return self._share(address, size) if start is None else shared(start) + address - start
+
+        ops, rows = self._copy((abi.Op * count).from_address(ctypes.addressof(first))), step.sequences * step.tokens
+        for op in ops:
+            op.matrices = matrices = self._copy((abi.Matrix * op.matrix_count)(*op.matrices[: op.matrix_count]))
+            for matrix in matrices:
+                for field in "data", "scales", "tensor_scale", "format":
+                    setattr(matrix.weight, field, moved(getattr(matrix.weight, field), ctypes.sizeof(abi.Format)))
+                matrix.activations = moved(matrix.activations, ctypes.sizeof(abi.Format))
+            for values in *op.values, *(each for matrix in matrices for each in (matrix.dense, matrix.bias)):
+                values.data = moved(values.data)
+        step = self._copy(step)
+        buffers = zip(runner._addresses, runner._program.slot_widths, strict=True)
+        step.buffers = self._pointers([moved(address, 4 * rows * width) for address, width in buffers])
+        step.states = self._pointers([moved(tensor.data_ptr()) for tensor in state._recurrent])
+        step.ids = self._copy((ctypes.c_int64 * rows)(*step.ids[:rows])) if step.ids else None
+        step.mask, step.last_seen = moved(step.mask, step.sequences * step.mask_pitch), moved(step.last_seen, 4 * rows)
+        step.caches = caches = self._copy(state._kv.records)
+        for cache in caches:
+            cache.keys, cache.values = moved(cache.keys), moved(cache.values)
+        return self._call("mxq_run_ops", ctypes.addressof(ops), count, ctypes.addressof(step))
+
+    def _pointers(self, addresses):
+        return self._copy((ctypes.c_void_p * len(addresses))(*addresses))
+
+    def mxq_choose_tokens(self, _, logits, settings, uniforms, tokens):
+        logits, settings = self._record(logits, data=_dense_bytes(logits)), self._record(settings)
+        uniforms, tokens = uniforms and self._record(uniforms), self._share(ctypes.addressof(tokens), 8 * len(tokens))
+        return self._call("mxq_choose_tokens", logits, settings, uniforms or 0, tokens)
 
     def _rows(self, name, _, dense, data, format):
         width = (-(-dense.length // 4) * 4 if format else dense.length) + 8

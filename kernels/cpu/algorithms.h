@@ -2,11 +2,12 @@
 #pragma once
 
 #include "cast.h"
-#include "decoder.h"
 #include "dequantize.h"
 #include "fake_quantize.h"
 #include "linear.h"
+#include "program.h"
 #include "rowwise.h"
+#include "sampling.h"
 
-constexpr Kernels kKernels = {cast,           dequantize,  fake_quantize, linear_as_team,
-                              grouped_linear, run_decoder, encode_rows,   decode_rows};
+constexpr Kernels kKernels = {cast,    dequantize,    fake_quantize, linear_as_team, grouped_linear,
+                              run_ops, choose_tokens, encode_rows,   decode_rows};

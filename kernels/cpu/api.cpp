@@ -121,10 +121,22 @@ int32_t mxq_grouped_linear(const mxq_context* context, const mxq_matrix* stack, 
   return kernels->grouped_linear(*context, {*stack, x, out, 0, dtype}, ranges, groups);
 }
 
-int32_t mxq_run_decoder(const mxq_context* context, const mxq_decoder* decoder, const mxq_step* step) {
+int32_t mxq_run_ops(const mxq_context* context, const mxq_op* ops, int64_t count, const mxq_step* step) {
   const Kernels* kernels = kernels_for(context);
-  if (!kernels || !decoder || !step || !is_valid(*decoder, *step)) return MXQ_INVALID_ARGUMENT;
-  return kernels->run_decoder(*context, *decoder, *step);
+  if (!kernels || !ops || !step || !is_valid(*step)) return MXQ_INVALID_ARGUMENT;
+  for (int64_t i = 0; i < count; ++i) {
+    if (!is_valid(ops[i], *step)) return MXQ_INVALID_ARGUMENT;
+  }
+  return kernels->run_ops(*context, ops, count, *step);
+}
+
+int32_t mxq_choose_tokens(const mxq_context* context, const mxq_dense* logits, const mxq_sampling* settings,
+                          const double* uniforms, int64_t* tokens) {
+  const Kernels* kernels = kernels_for(context);
+  if (!kernels || !valid(logits) || logits->dtype != MXQ_FLOAT32 || logits->inner != 1 || !logits->length ||
+      !settings || !tokens)
+    return MXQ_INVALID_ARGUMENT;
+  return kernels->choose_tokens(*context, *logits, *settings, uniforms, tokens);
 }
 
 int32_t mxq_encode_rows(const mxq_context* context, const mxq_dense* x, uint8_t* data, int32_t format) {

@@ -1,7 +1,7 @@
-// Checks that the sizes in a decoder's records agree, so that its kernels stay inside their buffers.
+// Checks of the records that only the CPU library takes.
 #pragma once
 
-#include "../common/arguments.h"
+#include "isa.h"
 
 namespace mxq {
 
@@ -9,17 +9,6 @@ inline bool is_valid(const mxq_matrix& m) {
   const bool weight = m.weight.format ? valid(&m.weight) && !m.dense.data : m.dense.data && valid_dtype(m.dense.dtype);
   return weight && valid_dtype(m.bias.dtype) && (!m.activations || valid(m.activations)) && m.inputs >= 0 &&
          m.outputs >= 0;
-}
-
-inline bool maps(const mxq_matrix& m, int64_t inputs, int64_t outputs) {
-  return is_valid(m) && m.inputs == inputs && m.outputs == outputs;
-}
-
-inline bool is_valid(const mxq_norm& norm) { return norm.weight.data && valid_dtype(norm.weight.dtype); }
-
-inline bool is_valid(const mxq_experts& e, int64_t width) {
-  return maps(e.router, width, e.router.outputs) && e.top_k > 0 && e.top_k <= e.router.outputs &&
-         maps(e.gate_up, width, 2 * e.down.inputs) && maps(e.down, e.down.inputs, width);
 }
 
 inline bool is_valid(const mxq_attention& a, const mxq_cache& cache, int64_t position, int64_t tokens) {
@@ -30,32 +19,19 @@ inline bool is_valid(const mxq_attention& a, const mxq_cache& cache, int64_t pos
          rows <= cache.capacity && rows <= INT32_MAX;
 }
 
-inline bool is_valid(const mxq_layer& layer, const mxq_decoder& model) {
-  const int64_t width = model.width, queries = model.heads * model.head_size, keys = model.key_heads * model.head_size,
-                inner = layer.down.inputs;
-  const bool attention = maps(layer.query, width, queries) && maps(layer.key, width, keys) &&
-                         maps(layer.value, width, keys) && maps(layer.output, queries, width) && layer.window >= 0;
-  const bool mlp = !layer.down.outputs ||
-                   (maps(layer.gate, width, inner) && maps(layer.up, width, inner) && maps(layer.down, inner, width));
-  return attention && mlp && (!layer.mlp_gate.outputs || maps(layer.mlp_gate, width, 1)) &&
-         (!layer.experts.top_k || is_valid(layer.experts, width)) && is_valid(layer.attention_norm) &&
-         is_valid(layer.mlp_norm) && valid_dtype(layer.sinks.dtype) && valid_dtype(layer.query_norm.weight.dtype) &&
-         valid_dtype(layer.key_norm.weight.dtype);
+inline bool is_valid(const mxq_step& step) {
+  return step.buffers && step.sequences > 0 && step.tokens > 0 && step.position >= 0 &&
+         (!step.mask || step.mask_pitch >= step.position + step.tokens);
 }
 
-inline bool is_valid(const mxq_decoder& model, const mxq_step& step) {
-  if (model.width <= 0 || model.heads <= 0 || model.key_heads <= 0 || model.heads % model.key_heads ||
-      model.head_size <= 0 || model.head_size % 2 || !is_valid(model.norm))
-    return false;
-  if (step.sequences <= 0 || step.tokens <= 0 || step.angle_rows <= 0 || step.angle_pitch < model.head_size / 2 ||
-      (step.mask && step.mask_length < step.position + step.tokens))
-    return false;
-  for (int64_t i = 0; i < model.layer_count; ++i) {
-    const mxq_attention attention = {model.heads, model.key_heads, model.head_size, 0, {}, 0, 0};
-    const bool fits = is_valid(attention, step.caches[i], step.position, step.tokens);
-    if (!fits || !is_valid(model.layers[i], model)) return false;
+inline bool is_valid(const mxq_op& op, const mxq_step& step) {
+  for (int i = 0; i < op.matrix_count; ++i) {
+    if (!is_valid(op.matrices[i])) return false;
   }
-  return true;
+  if (!valid_dtype(op.values[0].dtype) || !valid_dtype(op.values[1].dtype)) return false;
+  if (memcmp(op.name, "embed", sizeof "embed") == 0) return step.ids;
+  return memcmp(op.name, "attention", sizeof "attention") ||
+         (step.caches && is_valid(attention_of(op), step.caches[op.state], step.position, step.tokens));
 }
 
 }  // namespace mxq

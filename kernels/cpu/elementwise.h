@@ -33,21 +33,38 @@ MXQ_INLINE void add_scaled(float* out, const float* x, float factor, int64_t len
   }
 }
 
-// `out` may be x.
-void rms_norm(const mxq_norm& norm, const float* x, float* out, int64_t length) {
+// Up to kLanes values of any dtype, from `index` on.
+MXQ_INLINE F32 load_values(const mxq_values& values, int64_t index, int64_t count) {
+  return with_dtype(values.dtype, [&](auto zero) MXQ_LAMBDA {
+    return load_floats(static_cast<const decltype(zero)*>(values.data) + index, count);
+  });
+}
+
+// Applies an mxq_activation.
+MXQ_INLINE F32 activation(int64_t kind, F32 x) {
+  if (kind == MXQ_IDENTITY) return x;
+  // GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and tanh(x) is 2 sigmoid(2x) - 1.
+  const F32 s = sigmoid(kind == MXQ_GELU_TANH ? x * (1.59576912f + 0.0713548163f * x * x)
+                        : kind == MXQ_TANH    ? x + x
+                                              : x);
+  if (kind != MXQ_TANH) return kind == MXQ_SIGMOID ? s : x * s;
+  const F32 square = x * x;  // Near zero, that difference would lose the low bits, and the series does not.
+  return square < 0.01f ? x * (1.f + square * (-1.f / 3 + square * (2.f / 15))) : s + s - 1.f;
+}
+
+// RMSNorm, times `offset` plus the weight if there is one. `out` may be x.
+void rms_norm(const float* x, const mxq_values& weight, float offset, float epsilon, float* out, int64_t length) {
   F32 squares = {};
   for (int64_t i = 0; i < length; i += kLanes) {
     const F32 value = load_floats(x + i, length - i);
     squares = mul_add(value, value, squares);
   }
-  const float factor = 1.f / __builtin_sqrtf(sum_lanes(squares) / length + norm.epsilon);
-  with_dtype(norm.weight.dtype, [&](auto zero) {
-    const auto* const weight = static_cast<const decltype(zero)*>(norm.weight.data);
-    for (int64_t i = 0; i < length; i += kLanes) {
-      const int64_t left = length - i;
-      store_floats(out + i, load_floats(x + i, left) * factor * load_floats(weight + i, left), left);
-    }
-  });
+  const float factor = 1.f / __builtin_sqrtf(sum_lanes(squares) / length + epsilon);
+  for (int64_t i = 0; i < length; i += kLanes) {
+    const int64_t left = length - i;
+    const F32 normed = load_floats(x + i, left) * factor;
+    store_floats(out + i, weight.data ? normed * (load_values(weight, i, left) + offset) : normed, left);
+  }
 }
 
 // Rotates each pair (head[i], head[half + i]) by its angle.

@@ -31,13 +31,19 @@ struct Linear : mxq_matrix {
   int32_t dtype;
 };
 
+// The settings in an "attention" op.
+MXQ_INLINE mxq_attention attention_of(const mxq_op& op) {
+  return {op.sizes[0], op.sizes[1], op.sizes[2], op.sizes[3], op.values[0], op.factors[0], op.factors[1]};
+}
+
 struct Kernels {
   int32_t (*cast)(const mxq_context&, const mxq_dense&, const mxq_packed&, const mxq_rounding&);
   int32_t (*dequantize)(const mxq_context&, const mxq_packed&, const mxq_dense&);
   int32_t (*fake_quantize)(const mxq_context&, const mxq_dense&, void*, const mxq_custom_format&, const int64_t*);
   int32_t (*linear)(const mxq_context&, const Linear&);
   int32_t (*grouped_linear)(const mxq_context&, const Linear&, const mxq_range*, int64_t);
-  int32_t (*run_decoder)(const mxq_context&, const mxq_decoder&, const mxq_step&);
+  int32_t (*run_ops)(const mxq_context&, const mxq_op*, int64_t, const mxq_step&);
+  int32_t (*choose_tokens)(const mxq_context&, const mxq_dense&, const mxq_sampling&, const double*, int64_t*);
   int32_t (*encode_rows)(const mxq_context&, const mxq_dense&, uint8_t*, int32_t);
   int32_t (*decode_rows)(const mxq_context&, const mxq_dense&, const uint8_t*, int32_t);
 };

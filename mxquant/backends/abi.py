@@ -4,7 +4,7 @@ import ctypes
 import functools
 import hashlib
 import sys
-from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_char, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -70,49 +70,42 @@ class Product(ctypes.Structure):
     )
 
 
-class Norm(ctypes.Structure):
-    _fields_ = _fields((Values, "weight"), (c_float, "epsilon"))
-
-
-class Experts(ctypes.Structure):
-    _fields_ = _fields(
-        (Matrix, "router gate_up down"), (c_int32, "top_k renormalize clamped"), (c_float, "alpha limit")
-    )
-
-
-class Layer(ctypes.Structure):
-    _fields_ = _fields(
-        (Norm, "attention_norm query_norm key_norm mlp_norm"),
-        (Matrix, "query key value output"),
-        (Values, "sinks"),
-        (c_int64, "window"),
-        (Matrix, "gate up down mlp_gate"),
-        (Experts, "experts"),
-        (c_float, "attention_scale residual_scale"),
-    )
-
-
-class Decoder(ctypes.Structure):
-    _fields_ = _fields(
-        (POINTER(Layer), "layers"), (c_int64, "layer_count width heads key_heads head_size"), (Norm, "norm")
-    )
-
-
 class Cache(ctypes.Structure):
     _fields_ = _fields((c_void_p, "keys values"), (c_int64, "first capacity"), (c_int32, "format"))
 
 
+class Operand(ctypes.Structure):
+    _fields_ = _fields((c_int32, "buffer width"))
+
+
+class Op(ctypes.Structure):
+    _fields_ = _fields(
+        (c_char * 16, "name"),
+        (Operand * 5, "inputs"),
+        (Operand * 4, "outputs"),
+        (c_int64 * 4, "sizes"),
+        (c_float * 4, "factors"),
+        (Values * 2, "values"),
+        (POINTER(Matrix), "matrices"),
+        (c_int32, "matrix_count state"),
+    )
+
+
 class Step(ctypes.Structure):
     _fields_ = _fields(
-        (c_void_p, "hidden"),
-        (c_int64, "sequences tokens"),
-        (c_void_p, "cos sin"),
-        (c_int64, "angle_rows angle_pitch"),
+        (POINTER(c_void_p), "buffers"),
+        (c_int64, "sequences tokens position"),
+        (POINTER(c_int64), "ids"),
         (c_void_p, "mask"),
-        (c_int64, "mask_length"),
+        (c_int64, "mask_pitch"),
+        (c_void_p, "last_seen"),
         (POINTER(Cache), "caches"),
-        (c_int64, "position"),
+        (POINTER(c_void_p), "states"),
     )
+
+
+class Sampling(ctypes.Structure):
+    _fields_ = _fields((c_float, "temperature"), (c_int64, "top_k"), (c_double, "top_p"), (c_float, "min_p"))
 
 
 _SIGNATURES: dict[str, tuple[type, list[type]]] = {
@@ -125,7 +118,8 @@ _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "mxq_layer_linear": (c_int32, [POINTER(Context), POINTER(Matrix), *[c_void_p] * 3, c_int64, c_int32]),
     "mxq_grouped_linear": (c_int32, [POINTER(Context), POINTER(Matrix), *[c_void_p] * 3, c_int64, c_int32]),
     "mxq_multiply": (c_int32, [POINTER(Context), POINTER(Product)]),
-    "mxq_run_decoder": (c_int32, [POINTER(Context), POINTER(Decoder), POINTER(Step)]),
+    "mxq_run_ops": (c_int32, [POINTER(Context), POINTER(Op), c_int64, POINTER(Step)]),
+    "mxq_choose_tokens": (c_int32, [POINTER(Context), POINTER(Dense), POINTER(Sampling), c_void_p, c_void_p]),
     "mxq_probe": (c_int32, [POINTER(Context)]),
     "mxq_encode_rows": (c_int32, [POINTER(Context), POINTER(Dense), c_void_p, c_int32]),
     "mxq_decode_rows": (c_int32, [POINTER(Context), POINTER(Dense), c_void_p, c_int32]),

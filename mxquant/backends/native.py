@@ -85,7 +85,7 @@ class Kernels:
         self.name = name
         self.library = library
         self.context = context
-        self.runs_layers = hasattr(library, "mxq_run_decoder")  # a decoder's layers in one call
+        self.runs_layers = hasattr(library, "mxq_run_ops")  # the engine's programs
         self.supports_layer_calls = hasattr(library, "mxq_layer_linear")
         self.supports_grouped_linear = hasattr(library, "mxq_grouped_linear")
 

@@ -72,8 +72,10 @@ def with_settings(original, folder, **settings):
 
 
 def reference(hf, folder, prompt, **settings):
-    """What transformers writes, with the same weights and seed."""
+    """What `generate` writes, with the same weights and seed. A fused model has its own way to draw from a seed."""
     model = hf.load(folder, MXConfig(elem_dtype="int8"), dtype="float32")
+    if settings.get("do_sample"):
+        hf.fuse_(model)
     torch.manual_seed(0)
     ids = torch.tensor([prompt])
     return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, **settings)[

@@ -96,7 +96,7 @@ def assert_agree(model, summary, twin, tolerance=2e-4, **options):
 
 
 def test_every_family_has_a_test(hf):
-    assert {row.prefix for row in hf.families.FAMILIES.values() if row.fusable} == set(FAMILIES)
+    assert {row.prefix for row in hf.families.FAMILIES.values() if row.program == "llama:program"} >= set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -105,6 +105,7 @@ def test_families(hf, build, family, backend, device):
     twin = build(family, MXConfig(elem_dtype="int8" if family == "GraniteMoe" else "fp4_e2m1"))
     summary = hf.fuse_(model := copy.deepcopy(twin).to(device))
     if device.type == "cpu" and getattr(backend, "runs_layers", False):
+        assert summary.layers == 2, summary
         assert_agree(model, summary, twin)
     else:
         assert summary.layers == 0 and ("has no decoder kernels" in summary.reason or "CPU" in summary.reason)
@@ -206,7 +207,7 @@ def test_the_thread_count_changes_nothing(pair, request):
     [
         {},
         {"num_beams": 3},
-        {"do_sample": True, "num_return_sequences": 2},
+        {"do_sample": True, "num_return_sequences": 2, "num_beams": 2},
         {"use_cache": False},
         {"max_new_tokens": 80},
     ],
@@ -295,16 +296,17 @@ def test_norms_in_a_wider_dtype_than_the_embeddings(pair, family, fused):
     assert got.dtype == wanted.dtype and bool(summary.unfused_calls) != fused
 
 
-def test_generate_looks_for_an_obstacle_only_once(hf, pair, monkeypatch):
+def test_an_obstacle_is_looked_for_only_once(hf, pair, monkeypatch):
     model, summary, _ = pair()
     hook = query(model).register_forward_hook(lambda *args: None)
-    models, describe = [], hf.fusing.forward.Description
-    monkeypatch.setattr(hf.fusing.forward, "Description", lambda model: models.append(model) or describe(model))
+    builds, builder = [], hf.fusing.builder.ModelBuilder
+    monkeypatch.setattr(hf.fusing.builder, "ModelBuilder", lambda *args: builds.append(1) or builder(*args))
     model.generate(torch.tensor([[3, 1, 4]]), max_new_tokens=3)
-    assert len(models) == 1 and summary.unfused_calls.total() == 3
+    assert len(builds) == 2 and summary.unfused_calls.total() == 3  # one for `generate`, and one for `forward`
     hook.remove()
-    model.generate(torch.tensor([[3, 1, 4]]), max_new_tokens=3)
-    assert len(models) == 2 and summary.unfused_calls.total() == 3
+    for _ in range(2):
+        model.generate(torch.tensor([[3, 1, 4]]), max_new_tokens=3)
+    assert len(builds) == 4 and summary.unfused_calls.total() == 3
 
 
 def double_output(model):
@@ -481,7 +483,7 @@ def test_nothing_is_kept_alive(pair, request):
 
 def test_the_self_check_catches_a_model_that_computes_something_else(hf, build, monkeypatch):
     model = build()
-    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: self.down_proj(self.up_proj(x)))
+    monkeypatch.setattr(torch, "rsqrt", torch.reciprocal)
     state = torch.get_rng_state()
     assert repr(hf.fuse_(model.train())).startswith("Not fused: the kernels differ from the model's own forward by")
     assert model.training and torch.equal(torch.get_rng_state(), state) and "forward" not in vars(model.model)

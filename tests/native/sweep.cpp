@@ -74,7 +74,7 @@ int main() {
       if (kernel) printf("%s, case %d: an error, or bytes left unwritten\n", kernel, i), ++failures;
     }
     failures += sweep_rows(context);
-    if (mxq_run_decoder) failures += sweep_decoder(target);
+    if (mxq_run_ops) failures += sweep_decoder(target);
     printf("%s: %d cases\n", mxq_isa_name ? mxq_isa_name(target) : "cuda", kCases);
   }
   return failures != 0;

@@ -1,4 +1,4 @@
-// Random decoders and stacks of experts, on one thread and on teams, in allocations of exactly their size.
+// Random programs, logits and stacks of experts, on one thread and on teams, in allocations of exactly their size.
 #pragma once
 
 #include <deque>
@@ -8,7 +8,8 @@
 #include "sweep_rows.h"
 
 // Only the CPU library has these.
-#pragma weak mxq_run_decoder
+#pragma weak mxq_run_ops
+#pragma weak mxq_choose_tokens
 #pragma weak mxq_grouped_linear
 
 namespace {
@@ -27,7 +28,6 @@ class Operands {
   uint8_t* keep(Bytes bytes) { return buffers_.emplace_back(std::move(bytes)).data(); }
 
   mxq_values dense(int64_t count, int32_t dtype = pick(3)) { return {keep(values(0, count, dtype, true)), dtype}; }
-  mxq_norm norm(int64_t size) { return {dense(size), 1e-5f}; }
 
   mxq_matrix matrix(int64_t inputs, int64_t outputs, int64_t stack = 1) {
     const int64_t rows = stack * outputs;
@@ -46,62 +46,95 @@ class Operands {
     return m;
   }
 
-  mxq_layer layer(const mxq_decoder& model) {
-    const int64_t width = model.width, queries = model.heads * model.head_size,
-                  keys = model.key_heads * model.head_size;
-    const int64_t inner = pick({1, 17, 96}), experts = pick({1, 4, 13});
-    mxq_layer l = {};
-    l.attention_norm = norm(width), l.mlp_norm = norm(width), l.attention_scale = l.residual_scale = 0.5f;
-    l.query = matrix(width, queries), l.key = matrix(width, keys), l.value = matrix(width, keys),
-    l.output = matrix(queries, width);
-    l.window = pick({0, 0, 1, 9, 300});
-    if (pick(2)) l.query_norm = norm(model.head_size), l.key_norm = norm(model.head_size);
-    if (pick(2)) l.sinks = dense(model.heads);
-    if (pick(3)) l.gate = matrix(width, inner), l.up = matrix(width, inner), l.down = matrix(inner, width);
-    if (pick(2)) l.mlp_gate = matrix(width, 1);
-    if (pick(2))
-      l.experts = {matrix(width, experts),
-                   matrix(width, 2 * inner, experts),
-                   matrix(inner, width, experts),
-                   int32_t(1 + pick(experts)),
-                   int32_t(pick(2)),
-                   int32_t(pick(2)),
-                   1.7f,
-                   7.f};
-    return l;
-  }
-
  private:
   std::deque<Bytes> buffers_;
   std::deque<mxq_format> formats_;
   float tensor_scale_ = 1e-3f;
 };
 
+// A program that has each kind of op, with a buffer for each result.
+struct Program : Operands {
+  mxq_operand buffer(int64_t width) {
+    buffers.push_back(values(0, rows * width, MXQ_FLOAT32, true));
+    return {int32_t(buffers.size() - 1), int32_t(width)};
+  }
+
+  // Appends an op, and returns its first output.
+  mxq_operand add(mxq_op op, std::vector<mxq_matrix> used = {}) {
+    op.matrix_count = used.size(), op.matrices = matrices.emplace_back(std::move(used)).data();
+    return ops.emplace_back(op).outputs[0];
+  }
+
+  explicit Program(int64_t rows) : rows(rows) {
+    const int64_t width = pick({8, 33, 160}), heads = key_heads * pick({1, 3}), inner = pick({1, 17, 96}),
+                  experts = pick({1, 4, 13});
+    mxq_matrix table = matrix(width, kVocabulary);
+    table.bias = {};
+    const mxq_operand x = add({"embed", {}, {buffer(width)}, {}, {2}}, {table});
+    const mxq_operand normed = add({"norm", {x}, {buffer(width)}, {width}, {1e-5f, 1}, {dense(width)}});
+    const mxq_operand q = buffer(heads * size), k = buffer(key_heads * size), v = buffer(k.width);
+    add({"linear", {normed}, {q, k, v}}, {matrix(width, q.width), matrix(width, k.width), matrix(width, v.width)});
+    add({"norm", {k}, {k}, {size}, {1e-5f}});
+    add({"rope", {buffer(pick(2) ? size : 2)}, {q}, {size}});
+    const mxq_operand mixed = add({"attention",
+                                   {q, k, v},
+                                   {buffer(q.width)},
+                                   {heads, key_heads, size, pick({0, 0, 1, 9, 300})},
+                                   {0.5f, float(pick({0, 5}))},
+                                   {pick(2) ? dense(heads) : mxq_values{}}});
+    add({"add_linear", {mixed}, {x, buffer(width)}, {}, {0.5f}}, {matrix(q.width, width)});
+    mxq_operand y = add({"gated", {normed}, {buffer(inner), buffer(inner)}, {pick(5)}},
+                        {matrix(width, inner), matrix(width, inner)});
+    y = add({"multiply", {buffer(pick(2) ? inner : 1), y}, {buffer(inner)}, {pick(5)}});
+    const int64_t factors = pick(2) ? inner : 1;
+    add({"scale", {y}, {buffer(inner)}, {factors}, {}, {dense(factors)}});
+    add({"columns", {q}, {buffer(heads * size / 2)}, {pick(2) * size / 2, size / 2, size}});
+    add({"add", {add({"activate", {x}, {buffer(width)}, {pick(5)}, {0.5f, 2}})}, {x}, {}, {0.5f}});
+    add({"add_experts", {normed}, {x}, {1 + pick(experts), pick(2), pick(2)}, {0.5f, 1.7f, 7}},
+        {matrix(width, experts), matrix(width, 2 * inner, experts), matrix(inner, width, experts)});
+  }
+
+  static constexpr int64_t kVocabulary = 5;
+  const int64_t rows, key_heads = pick({1, 2}), size = pick({2, 12, 16, 64});
+  std::vector<mxq_op> ops;
+  std::vector<Bytes> buffers;
+  std::deque<std::vector<mxq_matrix>> matrices;
+};
+
 // A team must give the bytes that one thread gives.
-bool try_decoder(const mxq_context (&contexts)[2]) {
-  Operands operands;
-  mxq_decoder model = {nullptr, 1, pick({8, 33, 160}), 0, pick({1, 2}), pick({2, 12, 16, 64}), {}};
-  model.heads = model.key_heads * pick({1, 3}), model.norm = operands.norm(model.width);
-  const mxq_layer layer = operands.layer(model);
-  model.layers = &layer;
+bool try_program(const mxq_context (&contexts)[2]) {
   const int64_t sequences = pick({1, 2}), tokens = pick({1, 1, 2, 5, 23, 70}), length = pick({0, 1, 30, 530}),
                 capacity = length + tokens;
+  const Program program(sequences * tokens);
   const int32_t dtype = pick(3);
-  Bytes keys = values(0, sequences * model.key_heads * capacity * model.head_size, dtype, true), cached_values = keys,
+  Bytes keys = values(0, sequences * program.key_heads * capacity * program.size, dtype, true), cached_values = keys,
         mask(sequences * capacity);
   for (uint8_t& entry : mask) entry = pick(4) != 0;
+  std::vector<int64_t> ids(program.rows);
+  for (int64_t& id : ids) id = pick(Program::kVocabulary);
   const mxq_cache cache = {keys.data(), cached_values.data(), 0, capacity, dtype};
-  const auto angles = static_cast<const float*>(operands.dense(tokens * model.head_size / 2, MXQ_FLOAT32).data);
-  mxq_step step = {
-      nullptr,  sequences, tokens, angles, angles, tokens, model.head_size / 2, pick(2) ? mask.data() : nullptr,
-      capacity, &cache,    length};
-  const Bytes embeddings = values(0, sequences * tokens * model.width, MXQ_FLOAT32, pick(8));
-  Bytes hidden[2] = {embeddings, embeddings};
+  mxq_step step = {nullptr,  sequences, tokens, length, ids.data(), pick(2) ? mask.data() : nullptr,
+                   capacity, nullptr,   &cache, nullptr};
+  std::vector<Bytes> results[2] = {program.buffers, program.buffers};
   for (int i = 0; i < 2; ++i) {
-    step.hidden = reinterpret_cast<float*>(hidden[i].data());
-    if (mxq_run_decoder(&contexts[i], &model, &step)) return false;
+    std::vector<float*> buffers;
+    for (Bytes& bytes : results[i]) buffers.push_back(reinterpret_cast<float*>(bytes.data()));
+    step.buffers = buffers.data();
+    if (mxq_run_ops(&contexts[i], program.ops.data(), program.ops.size(), &step)) return false;
   }
-  return hidden[0] == hidden[1];
+  return results[0] == results[1];
+}
+
+bool try_sampling(const mxq_context& context) {
+  const int64_t length = pick({1, 15, 64, 1000, 5003});
+  const bool finite = pick(4);
+  Bytes logits = values(0, 2 * length, MXQ_FLOAT32, finite);
+  const mxq_dense rows = {logits.data(), 2, length, 1, MXQ_FLOAT32};
+  const mxq_sampling settings = {pick(2) ? 0.1f : 30, pick({0, 1, 7, 9000}), pick(5) / 4., pick(3) / 2.f};
+  const double uniforms[] = {0, 1 - 0x1p-53};
+  int64_t tokens[2] = {length, length};
+  if (mxq_choose_tokens(&context, &rows, &settings, pick(4) ? uniforms : nullptr, tokens)) return false;
+  return mxq::lesser(tokens[0], tokens[1]) >= (finite ? 0 : -1) && mxq::greater(tokens[0], tokens[1]) < length;
 }
 
 bool try_stack(const mxq_context& context) {
@@ -122,7 +155,8 @@ int sweep_decoder(int32_t target) {
   const mxq_context contexts[2] = {{nullptr, nullptr, target}, {on_three_threads, nullptr, target}};
   int failures = 0;
   for (int i = 0; i < 150; ++i) {
-    if (!try_decoder(contexts)) printf("decoder, case %d: an error, or threads changed the result\n", i), ++failures;
+    if (!try_sampling(contexts[i % 2])) printf("sampling, case %d: an error, or no token\n", i), ++failures;
+    if (!try_program(contexts)) printf("program, case %d: an error, or threads changed the result\n", i), ++failures;
     if (!try_stack(contexts[i % 2])) printf("stack, case %d: an error, or bytes left unwritten\n", i), ++failures;
   }
   return failures;

@@ -70,7 +70,6 @@ class Family(NamedTuple):
     prefix: str = ""  # of transformers' class names, such as "Llama"; fusing and GGUF need it
     layers: Layers = Layers()
     gguf: Gguf = Gguf()
-    fusable: bool = False  # the CPU decoder kernels reproduce `layers`
     program: str = ""  # "module:function" under hf/fusing/programs, which builds the engine's program
     wrapper: Wrapper | None = None
     # mlx-lm rewrites some families' weights under the same names: it transposes GPT-2's, and adds 1 to Qwen3-Next's

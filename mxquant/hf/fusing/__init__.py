@@ -1,11 +1,12 @@
-"""`hf.fuse_`: a model's decoder layers as one call of the CPU kernels.
+"""`hf.fuse_`: the adapter between a transformers model and the engine.
 
-`describe` turns a model into the kernels' records, `snapshot` notices when those are out of date, `cache` manages
-the KV cache, and `forward` puts these together for each call. `methods` attaches the result to the model.
+`builder` and `programs` turn the model into a program, through `reading`, which notices when that is out of date.
+`forward` runs it for one call of the decoder, and `generation` for a whole decoding loop, with `steps` and `choosing`.
+`state` and `cache` hold what it keeps between tokens. `methods` attaches all this to the model.
 """
 
 import collections
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from transformers import GenerationMixin
 
 from mxquant._pickling import picklable
 from mxquant.accuracy.batches import evaluating
+from mxquant.engine import Unfusable
 from mxquant.hf.families import FAMILIES
-from mxquant.hf.fusing.errors import Unfusable
-from mxquant.hf.fusing.forward import FusedForward, FusedGenerate
+from mxquant.hf.fusing.builder import decoder_family
+from mxquant.hf.fusing.forward import FusedForward
+from mxquant.hf.fusing.generation import FusedGenerate
 from mxquant.hf.fusing.methods import attach
 
 __all__ = ["fuse_"]
@@ -35,19 +38,27 @@ class FuseSummary:
         layers: how many decoder layers were fused; 0 if none.
         reason: why none was, or None.
         unfused_calls: how many later calls took the model's own forward, by reason. It keeps counting.
+        fallbacks: likewise, how many `generate` calls left mxquant's decoding loop for a slower one. Their layers
+            still run fused, unless `unfused_calls` counts them.
     """
 
     layers: int
     reason: str | None = None
     unfused_calls: collections.Counter[str] = field(default_factory=collections.Counter)
+    fallbacks: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"fallbacks": collections.Counter()} | state)  # Older pickles lack it.
 
     def __repr__(self) -> str:
         if self.reason is not None:
             return f"Not fused: {self.reason}"
         lines = [f"Fused {self.layers} decoder layer{'' if self.layers == 1 else 's'}"]
-        lines += [
-            f"{count} call{'' if count == 1 else 's'} ran unfused: {why}" for why, count in self.unfused_calls.items()
-        ]
+        for counts, what in (
+            (self.unfused_calls, "ran unfused"),
+            (self.fallbacks, "of generate left the fast loop"),
+        ):
+            lines += [f"{count} call{'' if count == 1 else 's'} {what}: {why}" for why, count in counts.items()]
         return "\n".join(lines)
 
 
@@ -58,7 +69,7 @@ def fuse_(model: nn.Module) -> FuseSummary:
     checked here against its own forward. A call that they cannot reproduce runs unfused.
 
     Args:
-        model: a transformers model of the Llama, Mistral, Mixtral, Qwen 2 or 3, Granite or gpt-oss families.
+        model: a transformers model of one of the families that docs/generation.md lists.
 
     Returns:
         A summary. Any other model is left as it is, and the summary says why.
@@ -68,12 +79,9 @@ def fuse_(model: nn.Module) -> FuseSummary:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    prefixes = [family.prefix for family in FAMILIES.values() if family.fusable]
-    classes = {f"{prefix}Model" for prefix in prefixes}
-    from_transformers = (module for module in model.modules() if type(module).__module__.startswith("transformers."))
-    decoder: Any = next((module for module in from_transformers if type(module).__name__ in classes), None)
+    decoder: Any = next(filter(decoder_family, model.modules()), None)
     if decoder is None:
-        families = ", ".join(prefixes)
+        families = ", ".join(dict.fromkeys(family.prefix for family in FAMILIES.values() if family.program))
         return FuseSummary(0, f"{type(model).__name__} is not of a family that the kernels know: {families}")
     if not isinstance(vars(decoder).get("forward"), FusedForward | None):
         return FuseSummary(0, f"the {type(decoder).__name__} has a forward of its own")
@@ -83,10 +91,13 @@ def fuse_(model: nn.Module) -> FuseSummary:
     except Unfusable as reason:
         return FuseSummary(0, str(reason))
     attach(decoder, forward)
+    summary = FuseSummary(len(decoder.layers), None, forward.unfused_calls)
     for module in model.modules():
-        if isinstance(module, GenerationMixin) and decoder in module.children():
+        if isinstance(module, GenerationMixin) and module is not decoder and decoder in module.modules():
             attach(module, FusedGenerate(module))
-    return FuseSummary(len(decoder.layers), None, forward.unfused_calls)
+            if isinstance(module.generate, FusedGenerate):
+                summary = replace(summary, fallbacks=module.generate.fallbacks)
+    return summary
 
 
 def _self_check(decoder: Any, forward: FusedForward) -> None:
@@ -102,7 +113,7 @@ def _self_check(decoder: Any, forward: FusedForward) -> None:
 
     with evaluating(decoder):
         fused, own = hidden_states(forward.run), hidden_states(decoder.forward)
-    exact = own[0].dtype == torch.float32 and not (forward.description and forward.description.rounds_activations)
+    exact = own[0].dtype == torch.float32 and not forward.programs.load(decoder).interface.rounds_activations
     for got, wanted in zip(fused, own, strict=True):
         # The median, since a near tie in a router can send a token to another expert.
         error = ((got.float() - wanted).norm(dim=-1) / wanted.float().norm(dim=-1)).median()

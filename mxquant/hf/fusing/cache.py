@@ -15,8 +15,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from mxquant.backends import abi
+from mxquant.engine import Unfusable
 from mxquant.hf.fusing.cache_formats import CACHE_FORMATS, MX_FORMATS, row_widths
-from mxquant.hf.fusing.errors import Unfusable
 from mxquant.hf.fusing.packed_cache import MXCache, PackedLayer, set_format_, stored
 
 # For the first view of each buffer: the buffer, its rows before the view, and its other views. So a buffer is

@@ -1,0 +1,194 @@
+"""Reading a model so that every fact which a program relies on is recorded, and can be checked again before a call."""
+
+import copy
+import inspect
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from mxquant._torch_private import CHILDREN, FORWARD_HOOKS, TENSOR_TABLES
+from mxquant.engine import Unfusable
+from mxquant.hf.fusing.methods import Method
+from mxquant.tensor import MXTensor
+
+# transformers wraps some functions with the `kernels` package, if that is installed.
+_LIBRARIES = ("torch.", "transformers.", "kernels.")
+
+
+def _addresses(table: dict[str, Any], name: str) -> Any:
+    x = table[name]
+    if isinstance(x, MXTensor):
+        return x.qdata.data_ptr(), x._scale.data_ptr(), x.tensor_scale is None or x.tensor_scale.data_ptr()
+    return x is None or x.data_ptr()
+
+
+def _layout(table: dict[str, Any], name: str) -> Any:
+    x = table[name]
+    if isinstance(x, MXTensor):
+        return x.format, x._length, x.axis, x.activations, x.qdata.shape, x.qdata.is_contiguous()
+    return x is None or (type(x), x.shape, x.dtype, x.is_contiguous())
+
+
+def _outline(module: Any, _: str) -> Any:
+    """Changes if a module gets another class, a hook, or an attribute such as its own `forward`."""
+    table = vars(module)
+    return module.__class__, len(table), *table[FORWARD_HOOKS[0]], *table[FORWARD_HOOKS[1]]
+
+
+def _children(table: dict[str, nn.Module], _: str) -> Any:
+    return tuple(table.values())
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    return getattr(owner, name, AttributeError)
+
+
+class Facts:
+    """Results of probes of a model. It holds no tensor, and the kernels see writes to a weight without its help."""
+
+    def __init__(self) -> None:
+        self._columns: dict[Callable[[Any, str], Any], tuple[list[Any], list[str], list[Any]]] = {}
+        self._known: set[tuple[Any, int, str]] = set()
+
+    def record(self, probe: Callable[[Any, str], Any], owner: Any, name: str = "") -> Any:
+        value = probe(owner, name)
+        if (key := (probe, id(owner), name)) not in self._known:
+            self._known.add(key)
+            owners, names, values = self._columns.setdefault(probe, ([], [], []))
+            owners.append(owner)
+            names.append(name)
+            values.append(copy.copy(value) if isinstance(value, list | dict) else value)
+        return value
+
+    def are_current(self, quick: bool = False) -> bool:
+        """Whether every probe gives what it gave. A `quick` check sees only replaced modules and weights."""
+        try:
+            return all(
+                list(map(probe, owners, names)) == values
+                for probe, (owners, names, values) in self._columns.items()
+                if not quick or probe in (_addresses, _children)
+            )
+        except (AttributeError, KeyError, TypeError, RuntimeError):  # Something has become another kind of thing.
+            return False
+
+
+class Reader:
+    """Decides which modules the kernels may stand in for: those that run only the code that transformers shipped."""
+
+    def __init__(self, root: nn.Module, names: dict[int, str]) -> None:
+        self.facts, self.names, self.home = Facts(), names, type(root).__module__
+        self._code: dict[tuple[type, Any, str], set[str]] = {}
+
+    def enter(self, module: Any, path: str, class_names: tuple[str, ...] = ()) -> None:
+        """The module must be of one of the family's own classes, or else of a class of torch that is named."""
+        kind, path = module.__class__, path or "the model"
+        self.facts.record(_outline, module)
+        if children := getattr(module, CHILDREN):
+            self.facts.record(_children, children)
+        named = kind.__name__ in class_names and kind.__module__.startswith(("torch.nn.", "transformers."))
+        if not (named if class_names else kind.__module__ == self.home or kind is nn.ModuleList):
+            cause = "has an adapter" if hasattr(module, "base_layer") else f"is a {kind.__module__}.{kind.__name__}"
+            raise Unfusable(f"{path} {cause}")
+        for name in "forward", "__call__":
+            self.check_method(module, path, name)
+
+    def check_hooks(self, module: Any, path: str) -> None:
+        hooks = [hook for name in FORWARD_HOOKS for hook in getattr(module, name).values()]
+        # transformers leaves these in place once `output_hidden_states` has been used. They are idle in other calls.
+        if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
+            raise Unfusable(f"{path or 'the model'} has a hook")
+
+    def check_method(self, module: Any, path: str, name: str) -> set[str]:
+        """Refuse a method that has been replaced, on the module or on its class. Returns the names that it uses."""
+        kind, own = module.__class__, vars(module)
+        used = self._check_function(kind, kind, name)
+        for method in own.keys() & {name, *used}:
+            if inspect.isfunction(getattr(kind, method, None)) and not isinstance(own[method], Method):
+                raise Unfusable(f"{path} has a {method} of its own")
+        return used
+
+    def check_attention(self, implementation: str) -> None:
+        if implementation not in ("eager", "sdpa", "flex_attention"):
+            raise Unfusable(f"the attention implementation is {implementation}")
+        if implementation != "eager":
+            registry = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+            _library_code(self.facts.record(operator.getitem, registry, implementation), f"{implementation} attention")
+            self._check_function(object, nn.functional, "scaled_dot_product_attention")
+
+    def _check_function(self, kind: type, owner: Any, name: str) -> set[str]:
+        """Refuse `owner.name` if it was replaced, and likewise the functions that it calls from the file of `kind`."""
+        if (kind, owner, name) in self._code:
+            return self._code[kind, owner, name]
+        used = self._code[kind, owner, name] = set()
+        function = _library_code(self.facts.record(_attribute, owner, name), f"{owner.__name__}.{name}")
+        file = sys.modules.get(getattr(function, "__globals__", {}).get("__name__", ""))
+        if owner is kind and file and file.__name__ not in [base.__module__ for base in kind.__mro__]:
+            raise Unfusable(f"{kind.__name__}.{name} has been replaced by {function.__qualname__}")
+        if file and file.__name__ == kind.__module__:
+            used.update(function.__code__.co_names)
+            for callee in function.__code__.co_names:
+                for scope in kind, file, nn.functional:
+                    if callable(value := getattr(scope, callee, None)) and not isinstance(value, type):
+                        used |= self._check_function(kind, scope, callee)
+        return used
+
+
+def _library_code(function: Any, name: str) -> Any:
+    """The function inside its decorators, all of which must come from torch or transformers."""
+    while True:
+        if inspect.isfunction(function):
+            scope = function.__globals__
+            known = scope.get("__name__", "").startswith(_LIBRARIES)
+            known &= function.__code__.co_filename == scope.get("__file__")
+        else:
+            known = inspect.isbuiltin(function) or type(function).__module__.startswith(_LIBRARIES)
+        if not known:
+            raise Unfusable(f"{name} has been replaced by other code")
+        inner = getattr(function, "__wrapped__", None)
+        if isinstance(function, nn.Module):  # `kernels` turns a function into a module.
+            inner = inspect.getclosurevars(function.forward).nonlocals.get("func")
+        if inner is None:
+            return function
+        function = inner
+
+
+class Part:
+    """A module or a config, as a family's program sees it. Reading an attribute records it, and checks the module."""
+
+    def __init__(self, reader: Reader, target: Any, path: str = "") -> None:
+        # The root holds the facts, and should be freed without the garbage collector.
+        self._reader, self._target, self._path = reader, target if path else weakref.proxy(target), path
+        self._entered = not isinstance(target, nn.Module)
+
+    def _enter(self, *class_names: str, hooks_run: bool = False) -> "Part":
+        if class_names or not self._entered:
+            self._reader.enter(self._target, self._path, class_names)
+            if not hooks_run:
+                self._reader.check_hooks(self._target, self._path)
+            self._entered = True
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        self._enter()
+        reader, target, path = self._reader, self._target, f"{self._path}.{name}".lstrip(".")
+        if isinstance(target, nn.Module):
+            if (child := getattr(target, CHILDREN).get(name)) is not None:
+                return Part(reader, child, path)
+            for table in (getattr(target, each) for each in (*TENSOR_TABLES, "__dict__")):
+                if name in table and (isinstance(value := table[name], Tensor) or table is not vars(target)):
+                    reader.facts.record(_addresses, table, name)
+                    reader.facts.record(_layout, table, name)
+                    reader.names[id(value)] = path
+                    return value
+        if (value := reader.facts.record(_attribute, target, name)) is AttributeError:
+            raise AttributeError(f"{path} is missing")
+        return Part(reader, value, path) if isinstance(value, transformers.PreTrainedConfig) else value
+
+    def __iter__(self) -> Iterator["Part"]:
+        """The modules of a ModuleList."""
+        return (getattr(self, name) for name in list(getattr(self._enter()._target, CHILDREN)))

@@ -1,0 +1,136 @@
+"""The two ways in which the decoding loop gets the logits for its next tokens: from a program, or from `forward`."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
+
+from mxquant._torch_private import hooks_registered
+from mxquant.engine import Buffer, Runner, Unfusable
+from mxquant.hf.fusing.builder import Loaded, ModelBuilder, decoder_family
+from mxquant.hf.fusing.forward import check_arguments, open_state, padding_mask, position_inputs
+from mxquant.hf.fusing.reading import Part
+
+_LOOK_AHEAD = 128  # the tokens for which rotary tables and the mask are prepared at once
+_MOST_UNREAD = 4  # Rejected drafts make a recurrent model read tokens again. Beyond this many, it gets no new draft.
+_PROMPT_ONLY = {
+    *MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL,
+    *("inputs_embeds", "per_layer_inputs", "token_type_ids", "mm_token_type_ids", "logits_to_keep"),
+    *("image_grid_thw", "video_grid_thw", "image_position_ids", "video_position_ids", "input_features_mask"),
+}
+# The loop stands in for these methods of the model.
+_REPLACED = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+
+def language_model(b: ModelBuilder, model: Part) -> Buffer:
+    """The program from token ids to logits."""
+    root = model._target
+    path = next((path for path, module in root.named_modules() if decoder_family(module)), None)
+    if path is None:
+        raise Unfusable("the model has another decoder now")
+    for name in _REPLACED:
+        b.reader.check_method(root, "the model", name)
+    decoder = model
+    for name in path.split("."):
+        decoder = getattr(decoder, name)
+    (logits,) = b.linear(b.decoder(decoder), b.layer(model.lm_head))
+    config, used = decoder.config, b.reader.check_method(root, "the model", "forward")
+    if "logits_scaling" in used:
+        logits = b.activate(logits, "identity", after=1 / config.logits_scaling)
+    if "final_logit_softcapping" in used and (cap := config.final_logit_softcapping):
+        logits = b.activate(logits, "tanh", 1 / cap, cap)
+    return logits
+
+
+class NativeSteps:
+    """One native call for each step. `columns` are the generated tokens: for each position, one for each sequence."""
+
+    def __init__(
+        self, loaded: Loaded, model: Any, kwargs: dict[str, Any], columns: list[list[int]], draft: int
+    ) -> None:
+        """`kwargs` are the model's arguments after the prompt, and `draft` is the length of the longest draft."""
+        check_arguments(model.config, kwargs, _PROMPT_ONLY)
+        self._loaded, self._columns, self._hooks = loaded, columns, hooks_registered()
+        interface, sequences = loaded.interface, len(columns[0])
+        embedding: Any = interface.embeddings["inputs_embeds"][1]
+        self._state = open_state(kwargs["cache"], interface, sequences, embedding.weight.dtype)
+        self._prompt = self._state.length - (len(columns) - 1)
+        self._mask = padding_mask(kwargs.get("attention_mask"), sequences, self._prompt)
+        positions = kwargs.get("position_ids")
+        self._first = (
+            torch.tensor([[self._prompt - 1]], device="cpu") if positions is None else positions[..., -1:]
+        ) + 1
+        self._limit = interface.position_limit - int(self._first.max())  # of the tokens that can be read
+        self._vocabulary = embedding.weight.shape[0]
+        rows = draft + _MOST_UNREAD + 1 if draft else 1
+        self._runner, self._ids = Runner(loaded.program, rows * sequences), (ctypes.c_int64 * (rows * sequences))()
+        self._state.step.ids = self._ids
+        self._logits = self._runner.view(loaded.program.output, rows, sequences).unbind()
+        self._tables: dict[Buffer, Tensor] = {}
+        self._tables_start = self._tables_end = 0
+        self._snapshot = self._state.snapshot() if draft else (0, [])
+
+    def is_current(self) -> bool:
+        """Whether the model still has the modules, weights and hooks that the program was built from."""
+        if self._hooks == (hooks := hooks_registered()):
+            return self._loaded.facts.are_current(quick=True)
+        self._hooks = hooks
+        return self._loaded.facts.are_current()
+
+    def run(self, draft: Sequence[int] = (), end: int | None = None) -> Sequence[Tensor]:
+        """Read the columns up to `end` and then a draft. Returns the logits after the last column and each draft token.
+
+        The draft may be cut short. The next call overwrites the logits.
+        """
+        state, read = self._state, self._state.length - self._prompt
+        unread = self._columns[read:end]
+        if read + len(unread) > self._limit:
+            raise Unfusable("the rotary embedding changes with the length of the text")
+        if len(unread) > _MOST_UNREAD or read + len(unread) + len(draft) > self._limit:
+            draft = ()
+        ids, count = [*(token for column in unread for token in column), *draft], len(unread) + len(draft)
+        if not 0 <= min(ids) <= max(ids) < self._vocabulary:
+            raise Unfusable("a token is outside the vocabulary")
+        if read + count > self._tables_end:
+            self._prepare(read, max(count, min(_LOOK_AHEAD, self._limit - read)))
+        for buffer, table in self._tables.items():
+            self._runner.bind(buffer, table.data_ptr() + 4 * (read - self._tables_start) * table.stride(0))
+        self._ids[: len(ids)] = ids
+        if draft:
+            self._snapshot = state.snapshot()
+        state.append(self._runner, count)
+        return self._logits[len(unread) - 1 : count]
+
+    def reject(self) -> None:
+        """Forget the draft tokens that did not become columns."""
+        self._state.truncate(self._prompt + len(self._columns) - 1, self._snapshot)
+
+    def commit(self) -> None:
+        """Leave the cache with every token but the last, as transformers does."""
+        if self._state.length - self._prompt < len(self._columns) - 1:
+            self.run(end=-1)
+        self._state.commit()
+
+    def _prepare(self, first: int, count: Any) -> None:
+        sequences, positions = len(self._columns[0]), self._first + torch.arange(first, first + count, device="cpu")
+        inputs = position_inputs(self._loaded.interface, positions, sequences, count)
+        # Tokens come first, so that a step's rows are contiguous: it has either one token or one sequence.
+        self._tables = {buffer: x.transpose(0, 1).float().contiguous() for buffer, x in inputs.items()}
+        self._tables_start, self._tables_end = first, first + count
+        if self._mask is not None:
+            self._state.set_mask(torch.cat([self._mask, self._mask.new_ones(sequences, self._tables_end)], 1))
+
+
+def forward_step(model: Any, ids: Tensor, kwargs: dict[str, Any], generated: int) -> Tensor:
+    """The logits after `ids`, as transformers' loop computes them. `kwargs` gets the cache that the model returns."""
+    extended = model._update_model_kwargs_for_generation({}, dict(kwargs), num_new_tokens=generated)
+    outputs = model(**model.prepare_inputs_for_generation(ids, next_sequence_length=1, **extended), return_dict=True)
+    kwargs["cache"] = outputs.cache
+    return last_logits(outputs)
+
+
+def last_logits(outputs: Any) -> Tensor:
+    return outputs.logits[:, -1].to(torch.float32, copy=True)
