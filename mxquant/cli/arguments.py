@@ -17,6 +17,7 @@ GENERATION_HEAD = "int8"  # Each token reads the whole output head, and 8 bits c
 # These repeat tables of `mxquant.hf`, and a test keeps them equal.
 OUTPUT_FORMATS = ("gguf", "compressed-tensors", "mxquant", "gpt-oss")
 PREFIX_SPACES = ("always", "never")
+CACHE_FORMATS = ("mxint8", "mxfp8", "nvfp4")
 
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -118,6 +119,7 @@ def _add_generator_arguments(parser: argparse.ArgumentParser, max_new_tokens: in
         action=_GivenDtype,
         help="of activations (default: float32, or on a GPU the 16-bit type that it is fastest in)",
     )
+    parser.add_argument("--cache", choices=CACHE_FORMATS, help="pack the KV cache in this format (default: 16 bits)")
     _add_sampling_arguments(parser)
     _add_format_arguments(parser, GENERATION_HEAD)
     parser.set_defaults(given_dtype=None)

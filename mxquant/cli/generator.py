@@ -20,8 +20,11 @@ from mxquant.cli import options, settings
 from mxquant.cli.arguments import GENERATION_HEAD
 from mxquant.cli.messages import printable
 from mxquant.cli.prompts import Message, PromptTokenizer
+from mxquant.hf.fusing.generation import FusedGenerate
 from mxquant.hf.workflow import SourceModel, check_ids
 from mxquant.quantize.summary import bits_per_weight, model_bytes
+
+_LONGEST_DRAFT = 7
 
 
 def _fastest_dtype(device: torch.device) -> str:
@@ -54,6 +57,9 @@ class TextGenerator:
             raise ValueError(f"{args.model} is a {type(self.model).__name__}, which does not generate text")
         settings.apply(self.model.generation_config, flags)
         self.fusing = hf.fuse_(self.model)
+        # transformers' own prompt lookup would slow ordinary text down.
+        if isinstance(self.model.generate, FusedGenerate) and self.model.generate.has_loop():
+            self.model.generation_config.prompt_lookup_num_tokens = _LONGEST_DRAFT
         self.dense_dtype, self.tokenizer = source.checkpoint.dtype, source.tokenizer
         self.tokenize = PromptTokenizer(self.tokenizer)
         self.context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or math.inf
@@ -81,9 +87,24 @@ class TextGenerator:
             raise ValueError(f"{name} has {len(ids)} tokens, and the model's context holds {self.context}")
         return ids
 
+    def new_cache(self) -> Any:
+        """An empty cache, or None to leave the choice to `generate`."""
+        if self.args.cache:
+            return hf.MXCache(self.model.config, self.args.cache)
+        return transformers.DynamicCache(config=self.model.config) if self.fusing.layers else None
+
     @torch.inference_mode()
-    def answer(self, ids: list[int], cache: Any = None) -> tuple[list[int], Any]:
-        """Stream what follows `ids`, of which `cache` may hold a part. Returns the new tokens, and the cache."""
+    def read(self, ids: list[int], cache: Any) -> None:
+        """Extend the cache, which holds the start of `ids`, to all of them."""
+        if new := ids[cache.get_seq_length() :]:
+            self.model(torch.tensor([new], device=self.device), cache=cache, use_cache=True, logits_to_keep=1)
+
+    @torch.inference_mode()
+    def answer(self, ids: list[int], cache: Any, start: float) -> tuple[list[int], Any]:
+        """Stream what follows `ids`, of which `cache` may hold a part. Returns the new tokens, and the cache.
+
+        `start` is the `time.perf_counter()` from which the wait for the first token counts.
+        """
         tokenizer, inputs = self.tokenizer, torch.tensor([ids], device=self.device)
         streamer = _Streamer(tokenizer)
         output = self.model.generate(
@@ -95,7 +116,7 @@ class TextGenerator:
             streamer=streamer,
             **({} if cache is None else {"cache": cache}),
         )
-        print(streamer.report(), file=sys.stderr)
+        print(streamer.report(start), file=sys.stderr)
         return output.sequences[0, 1 - len(streamer.times) :].tolist(), output.cache
 
 
@@ -116,8 +137,8 @@ class _Streamer(transformers.TextStreamer):
         self._held = "\r" if text.endswith("\r") and not stream_end else ""
         super().on_finalized_text(printable(text.removesuffix(self._held)), stream_end)
 
-    def report(self) -> str:
-        start, first, *later = self.times
+    def report(self, start: float) -> str:
+        _, first, *later = self.times
         if not later:
             return f"1 token after {first - start:.2f} s"
         rate = len(later) / (later[-1] - first)

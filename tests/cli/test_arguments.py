@@ -12,6 +12,7 @@ def test_choices_are_those_of_the_library():
     formats = pytest.importorskip("mxquant.hf.formats")
     assert tuple(formats.WRITERS) == arguments.OUTPUT_FORMATS
     assert formats.gguf.PREFIX_SPACES == arguments.PREFIX_SPACES
+    assert pytest.importorskip("mxquant.hf.fusing.cache_formats").MX_FORMATS == arguments.CACHE_FORMATS
 
 
 @pytest.mark.processes

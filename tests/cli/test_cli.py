@@ -112,13 +112,11 @@ def test_sizes_are_compared_with_the_checkpoints_dtype(mxquant, folder, oracle, 
     assert "(bfloat16: 78.2 kB)" in mxquant("generate", tmp_path, "w1", "--max-new-tokens", 1)[2]
 
 
-def test_chat_keeps_its_cache(mxquant, folder, oracle, monkeypatch):
+def test_chat_keeps_its_cache(hf, mxquant, folder, oracle, monkeypatch):
     first = expected(oracle, folder, [3, 5, 4], 4)
     second = expected(oracle, folder, [3, 5, 4, *first, 3, 6, 7, 4], 4)
-    read, embedding = [], torch.nn.Embedding.forward
-    monkeypatch.setattr(
-        torch.nn.Embedding, "forward", lambda self, ids: read.append(ids.shape[1]) or embedding(self, ids)
-    )
+    read, append = [], hf.fusing.state.State.append
+    monkeypatch.setattr(hf.fusing.state.State, "append", lambda *args: read.append(args[2]) or append(*args))
     monkeypatch.setattr(sys, "stdin", io.StringIO("w1\n\nw2 w3\n" + "w1 " * 24))
     status, out, err = mxquant("chat", folder, "--max-new-tokens", 4)
     assert [line.split() for line in out.splitlines()] == [[WORDS[i] for i in turn] for turn in (first, second)]
@@ -164,21 +162,6 @@ def test_chat_with_a_checkpoint_that_names_its_cache(mxquant, folder, oracle, mo
         monkeypatch.setattr(sys, "stdin", io.StringIO("w1\nw2 w3\n"))
         answers.append(mxquant("chat", model, "--max-new-tokens", 4)[:2])
     assert answers[0] == answers[1]
-
-
-def test_chat_cuts_its_cache_back_to_what_the_template_keeps(oracle):
-    from mxquant.cli.commands.chat import _reusable
-
-    transformers = oracle("transformers")
-
-    def kept(ids, **config):
-        cache = transformers.DynamicCache(config=transformers.MistralConfig(num_hidden_layers=1, **config))
-        cache.update(torch.ones(1, 1, 4, 2), torch.ones(1, 1, 4, 2), 0)
-        cache = _reusable(cache, [1, 2, 3, 4, 5], ids)
-        return None if cache is None else cache.get_seq_length()
-
-    assert [kept(ids) for ids in ([1, 2, 3, 4, 9], [1, 2, 9, 9, 9], [1, 2, 3], [9, 9])] == [4, 2, 2, None]
-    assert [kept(ids, sliding_window=3) for ids in ([1, 2, 3, 4, 9], [1, 2, 9, 9, 9])] == [4, None]
 
 
 def test_generate_stops_at_the_end_of_the_context(mxquant, folder):

@@ -1,6 +1,7 @@
 """`generate` and `chat` with a checkpoint's own settings, on recurrent models, and on text that looks like control."""
 
 import io
+import itertools
 import json
 import shutil
 import sys
@@ -36,15 +37,19 @@ def original(transformers, tmp_path_factory):
 
 
 @pytest.fixture
-def calls(transformers, monkeypatch):
-    """The prompt and the new tokens of each call of `generate`, and how many tokens each forward pass read."""
-    seen, generate, embed = [], transformers.GenerationMixin.generate, torch.nn.Embedding.forward
+def calls(hf, transformers, monkeypatch):
+    """The prompt and the new tokens of each call of `generate`, and how many tokens each fused step read."""
+    seen, generate, append = [], transformers.GenerationMixin.generate, hf.fusing.state.State.append
+    read = []
+    monkeypatch.setattr(hf.fusing.state.State, "append", lambda *args: read.append(args[2]) or append(*args))
 
     def recording(model, ids, **options):
-        seen.append(call := {"prompt": ids[0].tolist(), "read": []})
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.nn.Embedding, "forward", lambda m, x: call["read"].append(x.numel()) or embed(m, x))
-            output = generate(model, ids, **options)
+        cache = options.get("cache")
+        early = sum(read) if seen else 0  # `fuse_` reads some tokens too.
+        seen.append(call := {"prompt": ids[0].tolist(), "early": early, "cache": type(cache).__name__})
+        call["cached"], read[:] = 0 if cache is None else cache.get_seq_length(), []
+        output = generate(model, ids, **options)
+        call["read"], read[:] = read[:], []
         call["new"] = getattr(output, "sequences", output)[0, ids.shape[1] :].tolist()
         return output
 
@@ -111,6 +116,12 @@ def test_the_checkpoints_settings_apply_unless_a_flag_replaces_them(
     assert ("ignores the checkpoint's" in err) == bool(stored.keys() & {"num_beams", "penalty_alpha"})
 
 
+def test_the_commands_draft_tokens_by_prompt_lookup(mxquant, calls, original, tmp_path):
+    repeats = with_settings(original, tmp_path, sequence_bias=[[[70], 100.0]])
+    mxquant("generate", repeats, PROMPT, options="--max-new-tokens 60")
+    assert calls[0]["new"] == [70] * 60 and len(calls[0]["read"]) < 30
+
+
 def test_stop_strings_end_the_answer(mxquant, calls, original, tmp_path):
     mxquant("generate", original, PROMPT)
     texts = [byte_level().decode([token]) for token in calls[0]["new"]]
@@ -122,6 +133,29 @@ def test_stop_strings_end_the_answer(mxquant, calls, original, tmp_path):
 def test_a_config_without_a_cache_still_reads_each_token_once(transformers, mxquant, calls, tmp_path):
     mxquant("chat", save(transformers, tmp_path, use_cache=False), stdin="Hello\n")
     assert calls[0]["read"][1:] == [1] * 7
+
+
+# As in reasoning models, the prompt opens the answer with text that later turns leave out.
+FORGETFUL = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{% if add_generation_prompt %}think:{% endif %}"
+)
+
+
+@pytest.mark.parametrize("options", ["", "--cache mxint8"])
+@pytest.mark.parametrize("window", [None, 5, 500])
+def test_chat_goes_back_to_what_the_template_keeps(hf, transformers, mxquant, calls, tmp_path, window, options):
+    tokenizer = byte_level()
+    tokenizer.chat_template = FORGETFUL
+    save(transformers, tmp_path, "mistral", tokenizer, sliding_window=window)
+    mxquant("chat", tmp_path, options=options, stdin="Hello to the whole wide world\nand again\nmore\n")
+    for earlier, call in itertools.pairwise(calls[:3]):
+        cache = hf.MXCache(transformers.AutoConfig.from_pretrained(tmp_path)) if options else None
+        assert call["new"] == reference(hf, tmp_path, call["prompt"], cache=cache)
+        assert call["prompt"][: len(earlier["prompt"])] != earlier["prompt"]
+        assert call["cached"] >= len(earlier["prompt"]) - len(tokenizer("think:")["input_ids"])
+        assert call["cache"] == ("MXCache" if options else "DynamicCache")
+    # The tokens that were read before each answer, in which none may come twice
+    assert sum(call["early"] + call["read"][0] for call in calls[:3]) < len(calls[2]["prompt"]) + 20
 
 
 RECURRENT = {

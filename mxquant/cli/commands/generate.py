@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import time
 
 from mxquant.cli.generator import TextGenerator
 
@@ -19,4 +20,4 @@ def run(args: argparse.Namespace) -> None:
         )
     ids = generator.encode(prompt, "the prompt")
     generator.introduce()
-    generator.answer(ids)
+    generator.answer(ids, generator.new_cache(), time.perf_counter())

@@ -40,6 +40,13 @@ class FusedGenerate(Method):
         self.programs = ProgramCache(language_model, generates=True)
         self.fallbacks: collections.Counter[str] = collections.Counter()
 
+    def has_loop(self) -> bool:
+        """Whether the model, as it is now, lets greedy search and sampling run in the decoding loop."""
+        try:
+            return bool(self.programs.load(self.__wrapped__.__self__))
+        except Unfusable:
+            return False
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         generate, given = self.__wrapped__, dict(zip(_PARAMETERS, args, strict=False), **kwargs)
         try:

@@ -81,7 +81,8 @@ class Reader:
     """Decides which modules the kernels may stand in for: those that run only the code that transformers shipped."""
 
     def __init__(self, root: nn.Module, names: dict[int, str]) -> None:
-        self.facts, self.names, self.home = Facts(), names, type(root).__module__
+        self.facts, self.names = Facts(), names
+        self.files = {type(root).__module__}  # those of the family's own classes
         self._code: dict[tuple[type, Any, str], set[str]] = {}
 
     def enter(self, module: Any, path: str, class_names: tuple[str, ...] = ()) -> None:
@@ -91,7 +92,7 @@ class Reader:
         if children := getattr(module, CHILDREN):
             self.facts.record(_children, children)
         named = kind.__name__ in class_names and kind.__module__.startswith(("torch.nn.", "transformers."))
-        if not (named if class_names else kind.__module__ == self.home or kind is nn.ModuleList):
+        if not (named if class_names else kind.__module__ in self.files or kind is nn.ModuleList):
             cause = "has an adapter" if hasattr(module, "base_layer") else f"is a {kind.__module__}.{kind.__name__}"
             raise Unfusable(f"{path} {cause}")
         for name in "forward", "__call__":

@@ -10,6 +10,7 @@ from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREF
 
 from mxquant._torch_private import hooks_registered
 from mxquant.engine import Buffer, Runner, Unfusable
+from mxquant.hf.families import Family
 from mxquant.hf.fusing.builder import Loaded, ModelBuilder, decoder_family
 from mxquant.hf.fusing.forward import check_arguments, open_state, padding_mask, position_inputs
 from mxquant.hf.fusing.reading import Part
@@ -20,6 +21,7 @@ _PROMPT_ONLY = {
     *MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL,
     *("inputs_embeds", "per_layer_inputs", "token_type_ids", "mm_token_type_ids", "logits_to_keep"),
     *("image_grid_thw", "video_grid_thw", "image_position_ids", "video_position_ids", "input_features_mask"),
+    "image_sizes",
 }
 # The loop stands in for these methods of the model.
 _REPLACED = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -28,9 +30,12 @@ _REPLACED = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_f
 def language_model(b: ModelBuilder, model: Part) -> Buffer:
     """The program from token ids to logits."""
     root = model._target
-    path = next((path for path, module in root.named_modules() if decoder_family(module)), None)
-    if path is None:
-        raise Unfusable("the model has another decoder now")
+    found = ((path, module, family) for path, module in root.named_modules() if (family := decoder_family(module)))
+    path, module, family = next(found, ("", None, Family()))
+    classes = [f"{family.prefix}ForCausalLM", family.wrapper and f"{family.wrapper.prefix}ForConditionalGeneration"]
+    if root.__class__.__name__ not in classes or not root.__class__.__module__.startswith("transformers."):
+        raise Unfusable(f"the loop does not know what a {root.__class__.__name__} adds to its decoder")
+    b.reader.files.add(type(module).__module__)
     for name in _REPLACED:
         b.reader.check_method(root, "the model", name)
     decoder = model
@@ -65,6 +70,7 @@ class NativeSteps:
         ) + 1
         self._limit = interface.position_limit - int(self._first.max())  # of the tokens that can be read
         self._vocabulary = embedding.weight.shape[0]
+        self._placeholders = {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
         rows = draft + _MOST_UNREAD + 1 if draft else 1
         self._runner, self._ids = Runner(loaded.program, rows * sequences), (ctypes.c_int64 * (rows * sequences))()
         self._state.step.ids = self._ids
@@ -89,11 +95,11 @@ class NativeSteps:
         unread = self._columns[read:end]
         if read + len(unread) > self._limit:
             raise Unfusable("the rotary embedding changes with the length of the text")
-        if len(unread) > _MOST_UNREAD or read + len(unread) + len(draft) > self._limit:
+        if len(unread) > _MOST_UNREAD or read + len(unread) + len(draft) > self._limit or not self._is_text(draft):
             draft = ()
         ids, count = [*(token for column in unread for token in column), *draft], len(unread) + len(draft)
-        if not 0 <= min(ids) <= max(ids) < self._vocabulary:
-            raise Unfusable("a token is outside the vocabulary")
+        if not self._is_text(ids):
+            raise Unfusable("a token is outside the vocabulary, or stands for an image or a sound")
         if read + count > self._tables_end:
             self._prepare(read, max(count, min(_LOOK_AHEAD, self._limit - read)))
         for buffer, table in self._tables.items():
@@ -113,6 +119,9 @@ class NativeSteps:
         if self._state.length - self._prompt < len(self._columns) - 1:
             self.run(end=-1)
         self._state.commit()
+
+    def _is_text(self, ids: Sequence[int]) -> bool:
+        return all(0 <= token < self._vocabulary and token not in self._placeholders for token in ids)
 
     def _prepare(self, first: int, count: Any) -> None:
         sequences, positions = len(self._columns[0]), self._first + torch.arange(first, first + count, device="cpu")
