@@ -1,7 +1,8 @@
-"""Trains a small byte-level GPT on a text file, in float32 and with MXFP4 gradients, and times a step of each.
+"""Trains a small byte-level GPT on a text file, in float32 and by each training recipe, and times a step of each.
 
-    python benchmarks/training.py --text FILE              # validation losses over three seeds, then step times
-    python benchmarks/training.py --text FILE --seeds 0    # step times only
+    python benchmarks/training.py --text FILE                  # validation losses over three seeds, then step times
+    python benchmarks/training.py --text FILE --seeds 0        # step times only
+    python benchmarks/training.py --text FILE --only NVFP4     # float32, and one recipe with its variants
 
 The last tenth of the file is held out. Runs with the same seed start from the same weights and see the same batches.
 """
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from _timing import machine, print_table, race
 from torch import Tensor, nn
 
-from mxquant import MXTrainingConfig, quantize_
+from mxquant import MXTrainingConfig, NVFP4TrainingConfig, quantize_
 
 VARIANTS = {
     "float32": None,
@@ -25,7 +26,12 @@ VARIANTS = {
     "MXFP4, nearest rounding": MXTrainingConfig(stochastic_casting=False),
     "MXFP4, no rotation": MXTrainingConfig(hadamard=False),
     "MXFP4, neither": MXTrainingConfig(stochastic_casting=False, hadamard=False),
+    "NVFP4": NVFP4TrainingConfig(),
+    "NVFP4, no weight tiles": NVFP4TrainingConfig(tiled_weights=False),
+    "NVFP4, no rotation": NVFP4TrainingConfig(hadamard=False),
+    "NVFP4, nearest rounding": NVFP4TrainingConfig(stochastic_casting=False),
 }
+Config = MXTrainingConfig | NVFP4TrainingConfig | None
 HEAD_WIDTH = 32
 
 
@@ -59,9 +65,7 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
-def trainer(
-    config: MXTrainingConfig | None, seed: int, text: Tensor, args: argparse.Namespace
-) -> tuple[GPT, Callable[[], None]]:
+def trainer(config: Config, seed: int, text: Tensor, args: argparse.Namespace) -> tuple[GPT, Callable[[], None]]:
     """A new model, and a function that trains it for one step."""
     torch.manual_seed(seed)
     model = GPT(args.width, args.layers, args.context).to(args.device)
@@ -86,9 +90,7 @@ def trainer(
     return model, step
 
 
-def final_loss(
-    config: MXTrainingConfig | None, seed: int, text: Tensor, held_out: Tensor, args: argparse.Namespace
-) -> float:
+def final_loss(config: Config, seed: int, text: Tensor, held_out: Tensor, args: argparse.Namespace) -> float:
     model, step = trainer(config, seed, text, args)
     for _ in range(args.steps):
         step()
@@ -97,13 +99,18 @@ def final_loss(
         return sum(model(batch).item() * len(batch) for batch in windows.split(args.batch)) / len(windows)
 
 
+def variants(args: argparse.Namespace) -> dict[str, Config]:
+    return {name: config for name, config in VARIANTS.items() if config is None or name.startswith(args.only)}
+
+
 def loss_rows(text: Tensor, held_out: Tensor, args: argparse.Namespace) -> Iterator[list[str]]:
     baseline: list[float] = []
-    for name, config in VARIANTS.items():
+    for name, config in variants(args).items():
         losses = [final_loss(config, seed, text, held_out, args) for seed in range(args.seeds)]
         baseline = baseline or losses
-        mean = statistics.mean(losses)
-        yield [name, *(f"{loss:.4f}" for loss in [*losses, mean]), f"{mean / statistics.mean(baseline) - 1:+.2%}"]
+        gaps = [loss / dense - 1 for loss, dense in zip(losses, baseline, strict=True)]
+        spread = f"{min(gaps):+.2%} to {max(gaps):+.2%}"
+        yield [name, *(f"{loss:.4f}" for loss in losses), f"{statistics.mean(gaps):+.2%}", spread]
 
 
 def main() -> None:
@@ -111,6 +118,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True)
     for name, default in dict(seeds=3, steps=1000, width=128, layers=2, context=64, batch=16, lr=3e-3).items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
+    parser.add_argument("--only", choices=["MXFP4", "NVFP4"], default="", help="default: both recipes")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--device", type=torch.device, default="cpu")
     args = parser.parse_args()
@@ -126,8 +134,9 @@ def main() -> None:
     print(f"{machine()}\n{size:,} parameters, {args.batch * args.context} bytes a step")
     if args.seeds:
         seeds = [f"seed {seed}" for seed in range(args.seeds)]
-        print_table(["Validation loss, nats a byte", *seeds, "mean", "over float32"], loss_rows(text, held_out, args))
-    times = race({name: trainer(config, 0, text, args)[1] for name, config in VARIANTS.items()}, seconds=0.1)
+        header = ["Validation loss, nats a byte", *seeds, "mean over float32", "range over seeds"]
+        print_table(header, loss_rows(text, held_out, args))
+    times = race({name: trainer(config, 0, text, args)[1] for name, config in variants(args).items()}, seconds=0.1)
     print_table(["Step", "ms", "over float32"], ([name, 1e3 * t, t / times["float32"]] for name, t in times.items()))
 
 

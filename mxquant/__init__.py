@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mxquant.simulation import fake_quantize as fake_quantize
     from mxquant.tensor import MXTensor as MXTensor
     from mxquant.training import MXTrainingConfig as MXTrainingConfig
+    from mxquant.training import NVFP4TrainingConfig as NVFP4TrainingConfig
 
 # Each public name, and the module that defines it.
 _HOMES = {
@@ -32,6 +33,7 @@ _HOMES = {
     "MXConfig": "config",
     "MXTensor": "tensor",
     "MXTrainingConfig": "training",
+    "NVFP4TrainingConfig": "training",
     "choose_formats": "accuracy.budget",
     "compare": "accuracy.compare",
     "dequantize_": "quantize",

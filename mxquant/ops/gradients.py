@@ -1,10 +1,14 @@
-"""`torch.ops.mxquant.linear_gradients`: a linear layer's two backward products, on MX operands."""
+"""The ops for a linear layer's two backward products: on MX operands, and by NVIDIA's NVFP4 recipe."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from mxquant.formats import Format, parse_format
-from mxquant.ops.casts import cast, dequantize, unrotated
+from mxquant._torch_private import no_autocast
+from mxquant.custom_format import CustomFormat
+from mxquant.formats import NAMED_FORMATS, Format, parse_format
+from mxquant.ops.casts import cast, dequantize, fake_quantize, unrotated
 from mxquant.ops.products import linear
 from mxquant.ops.registry import define
 from mxquant.ops.seeds import for_this_rank
@@ -14,6 +18,17 @@ from mxquant.ops.seeds import for_this_rank
 _INT8 = Format("int8")
 # Balancing copies both operands, so it waits until the largest column is this many times the smallest.
 _UNEVEN = 4
+
+_NVFP4, _NVFP4_TILES = NAMED_FORMATS["nvfp4"], CustomFormat("e2m1", (16, 16), "e4m3")
+_NVFP4_SIGN_BITS = 0x79B9  # The recipe keeps one arbitrary choice of the rotation's signs for all layers and steps.
+
+
+def _signs(bits: Tensor | int, count: int, device: torch.device) -> Tensor:
+    return (bits >> torch.arange(count, device=device) & 1).float() * 2 - 1
+
+
+def _seeds(count: int, device: torch.device) -> Tensor:
+    return for_this_rank(torch.randint(-(2**63), 2**63 - 1, (count,), device=device))
 
 
 def _column_sizes(x: Tensor) -> Tensor:
@@ -44,9 +59,9 @@ def _product(a: Tensor, b: Tensor, format: Format, stochastic: bool, dtype: torc
     """An estimate of `a @ b.T` from both operands cast along their rows. Either may be a transposed view."""
     seed_a = seed_b = signs = None
     if stochastic or format.hadamard:
-        seed_a, seed_b, bits = for_this_rank(torch.randint(-(2**63), 2**63 - 1, (3,), device=a.device))
+        seed_a, seed_b, bits = _seeds(3, a.device)
         if format.hadamard:
-            signs = (bits >> torch.arange(format.block_size, device=a.device) & 1).float() * 2 - 1
+            signs = _signs(bits, format.block_size, a.device)
     left, right = (cast(x, format, stochastic, signs=signs, seed=seed) for x, seed in ((a, seed_a), (b, seed_b)))
     # The rotation is orthogonal and the same on both sides, so it cancels in the product and is never undone.
     left, right = unrotated(left), unrotated(right)
@@ -70,14 +85,59 @@ def _gradients(
     return grad_x, grad_weight
 
 
+def nvfp4_values(x: Tensor, stochastic: bool = False, rotated: bool = False) -> Tensor:
+    """The rows of x in NVFP4, as float32, since narrower dtypes would round them again. Rotated rows are padded."""
+    # A scale that clips the block's maximum would bias stochastic rounding.
+    format = replace(_NVFP4, scale_rounding="ceil" if stochastic else "nearest", hadamard=rotated)
+    signs = _signs(_NVFP4_SIGN_BITS, format.block_size, x.device) if rotated else None
+    packed = cast(x, format, stochastic, signs=signs, seed=_seeds(1, x.device)[0] if stochastic else None)
+    return dequantize(unrotated(packed) if rotated else packed, torch.float32)
+
+
+def nvfp4_weight(weight: Tensor, axis: int, tiled: bool) -> Tensor:
+    """A weight in NVFP4, as float32, for a product that sums over `axis`. Square tiles are the same for either axis."""
+    return fake_quantize(weight.float(), _NVFP4_TILES if tiled else _NVFP4, axis)
+
+
+def _nvfp4_gradients(
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Tensor,
+    axis: int,
+    of_input: bool,
+    stochastic: bool,
+    hadamard: bool,
+    tiled: bool,
+) -> tuple[Tensor, Tensor]:
+    grad_x, grad_weight = grad.new_empty(0), weight.new_empty(0)
+    with no_autocast():
+        if of_input:
+            rounded = nvfp4_weight(weight, 1 - axis, tiled).movedim(axis, 1)
+            grad_x = (nvfp4_values(grad, stochastic) @ rounded).to(grad.dtype)
+        if x is not None:
+            by_output, by_input = nvfp4_values(grad.T, stochastic, hadamard), nvfp4_values(x.T, False, hadamard)
+            grad_weight = (by_output @ by_input.T if axis else by_input @ by_output.T).to(weight.dtype)
+    return grad_x, grad_weight
+
+
+def _empty_gradients(
+    grad: Tensor, x: Tensor | None, weight: Tensor, axis: int, of_input: bool, *options: object
+) -> tuple[Tensor, Tensor]:
+    grad_x = grad.new_empty((grad.shape[0], weight.shape[axis]) if of_input else 0)
+    return grad_x, weight.new_empty(0 if x is None else weight.shape)
+
+
 # The noise is drawn inside an op that needs the incoming gradient. So no compiler can move the draw into the forward
 # pass, and a forward pass that checkpointing repeats sees the same random numbers as it would in a dense model.
 define(
     "linear_gradients(Tensor grad, Tensor? x, Tensor weight, int axis, bool of_input, str format, bool stochastic)"
     " -> (Tensor, Tensor)",
     _gradients,
-    lambda grad, x, weight, axis, of_input, *_: (
-        grad.new_empty((grad.shape[0], weight.shape[axis]) if of_input else 0),
-        weight.new_empty(0 if x is None else weight.shape),
-    ),
+    _empty_gradients,
+)
+define(
+    "nvfp4_gradients(Tensor grad, Tensor? x, Tensor weight, int axis, bool of_input, bool stochastic, bool hadamard,"
+    " bool tiled) -> (Tensor, Tensor)",
+    _nvfp4_gradients,
+    _empty_gradients,
 )

@@ -1,10 +1,9 @@
-"""The autograd functions of training: a linear layer with MX backward products, and a weight's rounding."""
+"""The autograd functions of training: a linear layer that follows a recipe, and a weight's rounding."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -16,9 +15,7 @@ from mxquant.ops.seeds import for_this_rank
 from mxquant.simulation import fake_quantize
 from mxquant.tensor import MXTensor
 from mxquant.tensor.calls import autocast_dense
-
-if TYPE_CHECKING:
-    from mxquant.training import MXTrainingConfig
+from mxquant.training.configs import TrainingConfig
 
 
 def largest_row(weight: Tensor, config: MXConfig) -> Tensor:
@@ -46,31 +43,29 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         # Backward casts the weight again. Keeping the packed one would hold a whole copy on every FSDP rank.
         ctx.save_for_backward(x if weight.requires_grad else None, weight, rows, seed)
-        axis, config, _, _ = ctx.options = options
-        if config is None:
-            return F.linear(x, autocast_dense(weight).movedim(axis, 1), bias)
+        axis, recipe = ctx.options = options
+        if (config := recipe.forward) is None:
+            return recipe._output(x, weight, bias, axis)
         return ops.linear(x, _forward_weight(weight, rows, axis, config, seed), bias, config.activation_format)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, rows, seed = ctx.saved_tensors
-        axis, config, spec, stochastic = ctx.options
+        axis, recipe = ctx.options
         of_input, of_weight, of_bias = ctx.needs_input_grad[:3]
-        if config is not None:  # The gradient passes straight through, so it is taken at the rounded operands.
+        if (config := recipe.forward) is not None:  # A straight-through gradient is taken at the rounded operands.
             if of_input:
                 weight = ops.dequantize(_forward_weight(weight, rows, axis, config, seed), weight.dtype, axis)
             if of_weight and (activations := config.activation_format) is not None:
-                x = ops.dequantize(ops.cast(x, activations), x.dtype)
-        grad_x, grad_weight = torch.ops.mxquant.linear_gradients.default(
-            grad, x if of_weight else None, weight, axis, of_input, spec, stochastic
-        )
+                x = ops.fake_quantize(x, activations)
+        grad_x, grad_weight = recipe._gradients(grad, x if of_weight else None, weight, axis, of_input)
         gradients = grad_x if of_input else None, grad_weight if of_weight else None, grad.sum(0) if of_bias else None
         return *gradients, None, None, None
 
 
 def linear(
-    x: Tensor, weight: Tensor, rows: Tensor | None, bias: Tensor | None, axis: int, config: "MXTrainingConfig"
+    x: Tensor, weight: Tensor, rows: Tensor | None, bias: Tensor | None, axis: int, config: TrainingConfig
 ) -> Tensor:
     """x times `weight`, summed over its `axis`, with the forward and backward products that `config` describes."""
     forward, seed = config.forward, None
@@ -78,8 +73,7 @@ def linear(
         seed = for_this_rank(ops.draw_seed(weight.device))
     *leading, width = x.shape
     tokens = autocast_dense(x).reshape(math.prod(leading), width)
-    options = axis, forward, config._format.spec, config.stochastic_casting
-    out = _Linear.apply(tokens, weight, autocast_dense(bias), rows, seed, options)
+    out = _Linear.apply(tokens, weight, autocast_dense(bias), rows, seed, (axis, config))
     # matmul also returns an unsafe view. FSDP loses its backward hook on an ordinary view that is changed in place.
     return unsafe_view(out, [*leading, out.shape[1]])
 

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +23,7 @@ from mxquant.quantize import Target
 from mxquant.quantize.casting import cast_groups
 from mxquant.tensor import MXTensor
 from mxquant.training import gradients, weights
-
-if TYPE_CHECKING:
-    from mxquant.training import MXTrainingConfig
+from mxquant.training.configs import TrainingConfig
 
 
 class _Switched(nn.Module):
@@ -48,7 +46,7 @@ class _Switched(nn.Module):
 class Layer(_Switched):
     """A module with trained weights of its own."""
 
-    mx_config: "MXTrainingConfig"
+    mx_config: TrainingConfig
     mx_axes: dict[str, int]  # the blocked dimension of each trained weight
     mx_adapters: list[Any]  # the PEFT layers whose updates are added to a weight before it is rounded
     # The parameters and adapters of each layer that shares its NVFP4 tensor scale. Holding the layers themselves would
@@ -144,7 +142,7 @@ def _linear_forward(dense_forward: Callable[..., Tensor]) -> Callable[..., Tenso
     @functools.wraps(dense_forward)
     def forward(self: Any, input: Tensor) -> Tensor:
         config = self.__dict__.get("mx_config")  # Another library may still hold this method after the layer is packed.
-        if config is None or (config.forward is None and not torch.is_grad_enabled()):
+        if config is None or not (torch.is_grad_enabled() or config._rounds_output or is_rounded(self)):
             return dense_forward(self, input)
         if (weight := _dense_weight(self, "weight")) is None:  # A parametrization computes it.
             weight = self.weight
@@ -205,7 +203,7 @@ def _set_class(module: nn.Module, names: tuple[str, ...] | None) -> None:
             vars(module)[key] = MethodType(type(module).forward, module)
 
 
-def obstacle(module: nn.Module, config: "MXTrainingConfig") -> str | None:
+def obstacle(module: nn.Module, config: TrainingConfig) -> str | None:
     """Why switching this module would do nothing. Any weight can be rounded, but MX gradients need our `forward`."""
     if config.forward is not None:
         return None
@@ -223,7 +221,7 @@ def obstacle(module: nn.Module, config: "MXTrainingConfig") -> str | None:
     return None
 
 
-def switch(module: nn.Module, name: str, axis: int, config: "MXTrainingConfig") -> None:
+def switch(module: nn.Module, name: str, axis: int, config: TrainingConfig) -> None:
     """Train this weight of the module under `config`."""
     own = vars(module)
     own.update(mx_config=config, mx_axes={**own.get("mx_axes", {}), name: axis}, mx_siblings=())
@@ -254,6 +252,15 @@ def update_enclosing(model: nn.Module) -> None:
                 module.use_nested_tensor = False
         elif isinstance(module, _Switched):
             _set_class(module, None)
+
+
+def turn_off_fast_paths(model: nn.Module) -> None:
+    """In evaluation, torch's transformer encoders would read their linear layers' weights and not call the layers."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+        elif isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0  # Only the fast path reads this.
 
 
 def link_siblings(targets: list[Target], forward: MXConfig) -> None:
