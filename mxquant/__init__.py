@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mxquant.quantize import quantize_ as quantize_
     from mxquant.simulation import CustomFormat as CustomFormat
     from mxquant.simulation import fake_quantize as fake_quantize
+    from mxquant.simulation import simulate as simulate
     from mxquant.tensor import MXTensor as MXTensor
     from mxquant.training import MXTrainingConfig as MXTrainingConfig
     from mxquant.training import NVFP4TrainingConfig as NVFP4TrainingConfig
@@ -43,6 +44,7 @@ _HOMES = {
     "load": "checkpoint",
     "quantize_": "quantize",
     "save": "checkpoint",
+    "simulate": "simulation",
 }
 _SUBMODULES = ("comm", "hf", "interop", "wire")
 

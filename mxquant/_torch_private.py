@@ -208,15 +208,30 @@ def parameter_tables(modules: Iterable[nn.Module]) -> Iterator[dict[str, Any]]:
     return map(operator.attrgetter("_parameters"), modules)
 
 
-_function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
+function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
 _DeviceContext = _find("utils._device.DeviceContext")  # the mode behind torch.set_default_device
 
 
 def can_bypass_modules() -> bool:
     """Whether one kernel may stand in for many modules: no mode, transform, tracer or global hook needs their calls."""
     global_hooks = any(getattr(nn.modules.module, f"_global{name}", True) for name in FORWARD_HOOKS)
-    function_mode = _in_function_mode() and any(type(mode) is not _DeviceContext for mode in _function_modes())
+    function_mode = _in_function_mode() and any(type(mode) is not _DeviceContext for mode in function_modes())
     return not (global_hooks or _in_dispatch_mode() or function_mode or is_transformed() or _is_tracing())
+
+
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+_is_forward_grad_enabled = _find("_C._is_fwd_grad_enabled")
+
+
+def active_checkpoint() -> object:
+    """An object that identifies the innermost non-reentrant `checkpoint` call, or None outside one."""
+    pack = (_saved_tensor_hooks(True) or [None])[0]
+    return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
+
+
+def is_in_autograd_function() -> bool:
+    """Whether the `forward` of a `torch.autograd.Function` is running, which turns forward-mode gradients off."""
+    return not (_is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def hooks_registered() -> int:

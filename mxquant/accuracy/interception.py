@@ -1,9 +1,4 @@
-"""Intercept the matrix products that a model makes with its weights, and redo them with quantized ones.
-
-Module hooks would not do: a mixture of experts keeps all its matrices in one parameter and routes tokens inside its
-`forward`. So a torch function mode sees every call. `operands` knows which tensors come from a weight, and `equations`
-which of their dimensions a call sums over.
-"""
+"""Intercept the matrix products that a model makes with its weights, and redo them with quantized ones."""
 
 import functools
 import itertools
@@ -13,18 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from mxquant._layers import CONVOLUTIONS, kernel_positions
 from mxquant.accuracy import widening
 from mxquant.accuracy.batches import Batch
-from mxquant.accuracy.equations import CONVOLUTION_DEFAULTS, CONVOLUTION_NAMES, SIGNATURES, Equation, equation
 from mxquant.accuracy.isolation import ModelState
-from mxquant.accuracy.operands import Operand, Operands
 from mxquant.accuracy.outputs import copy_output, sum_of_squares
 from mxquant.accuracy.paging import note_use
+from mxquant.interception.equations import CONVOLUTION_DEFAULTS, CONVOLUTION_NAMES, Equation, equation
+from mxquant.interception.mode import Args, Kwargs, ProductMode
+from mxquant.interception.operands import Operand
 from mxquant.quantize import Target, has_packable_dtypes, plan
 from mxquant.tensor import MXTensor
 from mxquant.tensor.convolution import patches, windows
@@ -174,46 +168,39 @@ def merged_last(x: Tensor, dims: list[int]) -> Tensor:
     return x.permute([*kept, *dims]).reshape(*(x.shape[dim] for dim in kept), math.prod(x.shape[dim] for dim in dims))
 
 
-class ProductInterceptor(TorchFunctionMode):
+class ProductInterceptor(ProductMode):
     """While it is entered, `handler` computes each product that sums over the blocked axis of a target's weight.
 
     `on_lookup(target index, result, feature dims, redo with another weight)` gives the result of an embedding lookup.
     """
 
     def __init__(self, targets: Sequence[Target], handler: Callable[[Product], Tensor], on_lookup: Any = None) -> None:
-        super().__init__()
-        self.targets, self.handler, self.on_lookup, self.operands = targets, handler, on_lookup, Operands(targets)
+        super().__init__(targets)
+        self.handler, self.on_lookup = handler, on_lookup
         self.reads = 0  # the number of calls in `_READS` so far
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}  # An aten op is `mm.default`.
-        if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
-            with self:  # torch disables a mode inside the calls that it forwards, which would hide `out_proj`.
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
-        if name == "einsum" and isinstance(args[-1], list | tuple):
-            func, args, kwargs = torch.einsum, (args[0], *args[-1]), {}
-        if name == "scaled_dot_product_attention" and args:
-            return widening.multiply(func, args, kwargs, args[0], None)
+    def product(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+        if product := self._product(name, func, args, kwargs):
+            note_use(product.target.weight)
+            return self.handler(product)
+        if name == "linear" and type(args[1]) is nn.Parameter:  # such as a dense head
+            note_use(args[1])
+            return widening.linear(*args, **kwargs)
+        return None
+
+    def attention(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+        return widening.multiply(func, args, kwargs, args[0], None)
+
+    def other(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         self.reads += name in _READS
-        positional, rest = _by_position(SIGNATURES[name][0] if name in SIGNATURES else ("input",), args, kwargs)
-        if name in SIGNATURES:
-            out = rest.pop("out", None)
-            if product := self._product(name, func, positional, rest):
-                note_use(product.target.weight)
-                result = self.handler(product)
-                return result if out is None else out.resize_(result.shape).copy_(result)
-            if name == "linear" and out is None and type(positional[1]) is nn.Parameter:  # such as a dense head
-                note_use(positional[1])
-                return widening.linear(*positional, **rest)
         result = func(*args, **kwargs)
         if self.on_lookup and func is nn.functional.embedding and (table := self.operands.get(args[1])):
             return self.on_lookup(table.index, result, [result.dim() - 1], lambda w: func(args[0], table.rebuild(w)))
-        if positional:
-            self.operands.follow(name, func, positional, rest, result)
         return result
 
-    def _product(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Product | None:
-        if any(map(self.operands.get, args)) and (parsed := equation(name, args)):
+    def _product(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Product | None:
+        is_transposed = name.startswith("conv_transpose")  # Those have no packed form.
+        if not is_transposed and any(map(self.operands.get, args)) and (parsed := equation(name, args)):
             for side in 1, 0:
                 if operand := self.operands.get(args[parsed.start + side]):
                     product = (Convolution if name in CONVOLUTION_NAMES else Product)(
@@ -240,9 +227,3 @@ def widened_runner(model: nn.Module) -> Callable[..., Any]:
             return copy_output(batch.run(model, parameters))
 
     return run
-
-
-def _by_position(names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The same arguments, with as many of the leading parameters `names` as possible given by position."""
-    rest = dict(kwargs)
-    return (*args, *[rest.pop(name) for name in itertools.takewhile(rest.__contains__, names[len(args) :])]), rest

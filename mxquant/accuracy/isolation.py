@@ -18,19 +18,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mxquant._torch_private import no_torch_function, tree_leaves
+from mxquant.interception.operands import is_in_place
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _MUTABLE = dict, list, set, deque
 _CONTAINERS = *_MUTABLE, tuple, UserDict, UserList, SimpleNamespace, nn.Module
 # Objects from these packages, such as loggers, queues and compiled code, hold a process's state and not a model's.
 _OPAQUE_PACKAGES = "mxquant.", "torch._", "torch.distributed."
-_AUGMENTED = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
-_WRITING_METHODS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED)}  # `__set__` is `x.data = y`.
-
-
-def is_in_place(name: str) -> bool:
-    """Whether the torch function of this name writes to its first argument."""
-    return name in _WRITING_METHODS if name.endswith("__") else name.endswith("_") and name != "requires_grad_"
 
 
 def _children(x: Any) -> list[Any]:

@@ -2,5 +2,6 @@
 
 from mxquant.custom_format import CustomFormat
 from mxquant.simulation.rounding import fake_quantize
+from mxquant.simulation.scope import simulate
 
-__all__ = ["CustomFormat", "fake_quantize"]
+__all__ = ["CustomFormat", "fake_quantize", "simulate"]

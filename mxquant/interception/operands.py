@@ -10,11 +10,17 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mxquant._layers import CONVOLUTIONS
-from mxquant.accuracy.isolation import is_in_place
 from mxquant.quantize import Target
 
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous", "clone", "neg"}
 _SCALINGS = {"mul", "div", "true_divide"}  # One factor for the whole weight does not change its best rounding.
+_AUGMENTED = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
+_WRITING_METHODS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED)}  # `__set__` is `x.data = y`.
+
+
+def is_in_place(name: str) -> bool:
+    """Whether the torch function of this name writes to its first argument."""
+    return name in _WRITING_METHODS if name.endswith("__") else name.endswith("_") and name != "requires_grad_"
 
 
 class Operand(NamedTuple):

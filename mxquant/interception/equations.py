@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 CONVOLUTION_NAMES = ("conv1d", "conv2d", "conv3d")
+_TRANSPOSED_NAMES = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 CONVOLUTION_DEFAULTS = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 # Each function's leading parameters, and the position of its left factor. The right factor follows it.
@@ -24,6 +25,7 @@ SIGNATURES = {
     "tensordot": (("a", "b", "dims"), 0),
     "einsum": ((), 1),
     **dict.fromkeys(CONVOLUTION_NAMES, (("input", "weight", *CONVOLUTION_DEFAULTS), 0)),
+    **dict.fromkeys(_TRANSPOSED_NAMES, (("input", "weight"), 0)),
 }
 
 Labels = tuple[str | int, ...]
@@ -35,6 +37,11 @@ class Equation(NamedTuple):
     start: int  # the position of the left factor among the arguments
     factors: tuple[Labels, Labels]
     output: Labels
+
+    @property
+    def summed(self) -> Labels:
+        """The labels that both factors have, and the output has not."""
+        return tuple(label for label in self.factors[0] if label in self.factors[1] and label not in self.output)
 
 
 def equation(name: str, args: tuple[Any, ...]) -> Equation | None:
@@ -48,9 +55,9 @@ def equation(name: str, args: tuple[Any, ...]) -> Equation | None:
         text = args[0].replace(" ", "")
     elif name in ("linear", "inner", "tensordot"):
         text = _tensordot(left, right, args[2] if name == "tensordot" else ([-1], [-1]))
-    elif name in CONVOLUTION_NAMES:  # The sums over the kernel's positions are left out.
+    elif name.startswith("conv"):  # The sums over the kernel's positions are left out.
         positions, kernel = "xyz"[: right - 2], "XYZ"[: right - 2]
-        text = f"...i{positions},oi{kernel}->...o{positions}"
+        text = f"...i{positions},{'oi' if name in CONVOLUTION_NAMES else 'io'}{kernel}->...o{positions}"
     elif name == "addbmm":
         text = "bmi,bin->mn"
     elif "grouped" in name and (left, right) != (3, 3):

@@ -1,0 +1,1 @@
+"""Seeing the matrix products of an unchanged model, for `simulate` and the accuracy tools. `mode` is the start."""
