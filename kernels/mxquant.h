@@ -123,6 +123,8 @@ typedef struct {
   int32_t renormalize; /* the softmax is over the chosen experts, not over all */
   int32_t clamped;     /* gpt-oss: gate and up alternate and are clamped to `limit`; otherwise the gates come first */
   float alpha, limit;
+  int32_t activation; /* an mxq_activation, unless `clamped` */
+  mxq_values scales;  /* null, or a factor for each expert's output */
 } mxq_experts;
 
 /* How a KV cache stores a row, which is one token's key or value in one head: in an mxq_dtype, or in one of these.

@@ -78,12 +78,10 @@ MXQ_INLINE void apply_rotary(float* head, const float* cos, const float* sin, in
   }
 }
 
-// out = silu(gate) * up. `out` may be either.
-void swiglu(const float* gate, const float* up, float* out, int64_t length) {
-  for (int64_t i = 0; i < length; i += kLanes) {
-    const F32 x = load_floats(gate + i, length - i);
-    store_floats(out + i, x * sigmoid(x) * load_floats(up + i, length - i), length - i);
-  }
+// out = activation(gate) * up. `out` may be either.
+void apply_gate(int64_t kind, const float* gate, const float* up, float* out, int64_t length) {
+  for (int64_t i = 0, left = length; i < length; i += kLanes, left -= kLanes)
+    store_floats(out + i, activation(kind, load_floats(gate + i, left)) * load_floats(up + i, left), left);
 }
 
 // gpt-oss's activation, of `length` pairs (gate, up).

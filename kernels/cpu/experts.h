@@ -77,7 +77,10 @@ void route(const mxq_experts& experts, float* logits, Choice* choices) {
     if (experts.renormalize) total += choice->weight;
     logits[best] = -kInfinity;
   }
-  for (int i = 0; i < experts.top_k; ++i) choices[i].weight /= total;
+  for (Choice* choice = choices; choice < choices + experts.top_k; ++choice) {
+    choice->weight /= total;
+    if (experts.scales.data) choice->weight *= load_values(experts.scales, choice->expert, 1)[0];
+  }
 }
 
 // Gives each choice its row, and each expert its range of rows.
@@ -97,20 +100,20 @@ int32_t run_expert(const mxq_context& context, const mxq_experts& experts, int64
   MXQ_TRY(for_each(context, rows, 4 * inner, [&](int64_t row) {
     const float* const from = both + row * 2 * inner;
     experts.clamped ? clamped_swiglu(from, gated + row * inner, inner, experts.alpha, experts.limit)
-                    : swiglu(from, from + inner, gated + row * inner, inner);
+                    : apply_gate(experts.activation, from, from + inner, gated + row * inner, inner);
   }));
   return project(context, matrix_at(experts.down, index), gated, x, rows);
 }
 
-// residual += scale * the mixture's output for x. Both are [rows, width].
-int32_t add_mixture(const mxq_context& context, const mxq_experts& experts, const float* x, float scale,
-                    float* residual, int64_t rows) {
+// residual += scale * the mixture's output for x, routed by `router_input`. All are [rows, width].
+int32_t add_mixture(const mxq_context& context, const mxq_experts& experts, const float* x, const float* router_input,
+                    float scale, float* residual, int64_t rows) {
   const int64_t width = experts.router.inputs, count = experts.router.outputs, top_k = experts.top_k;
   const Scratch<float> logits(rows * count), sorted(rows * top_k * width);
   const Scratch<Choice> choices(rows * top_k);
   const Scratch<mxq_range> ranges(count);
   if (!logits || !sorted || !choices || !ranges) return MXQ_OUT_OF_MEMORY;
-  MXQ_TRY(project(context, experts.router, x, logits, rows));
+  MXQ_TRY(project(context, experts.router, router_input, logits, rows));
   MXQ_TRY(for_each(context, rows, top_k * count,
                    [&](int64_t row) { route(experts, logits + row * count, choices + row * top_k); }));
   sort_by_expert(choices, rows * top_k, ranges, count);

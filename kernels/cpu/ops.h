@@ -94,19 +94,23 @@ int32_t rope(const OpCall& c) {
 }
 
 // Appends the keys in[1] and the values in[2], if there are any, to the op's cache, and attends over it with in[0].
+// If factors[2] is set, tokens also see the later ones up to the step's `last_seen`.
 int32_t attention(const OpCall& c) {
   const mxq_step& step = c.step;
   const mxq_attention layer = attention_of(c.op);
-  return attend(c.context, {layer, step.caches[c.op.state], step.sequences, step.tokens, step.position, step.mask,
-                            step.mask_pitch, step.last_seen, c.in(0), c.in(1), c.in(2), c.out(0)});
+  return attend(c.context,
+                {layer, step.caches[c.op.state], step.sequences, step.tokens, step.position, step.mask, step.mask_pitch,
+                 c.op.factors[2] ? step.last_seen : nullptr, c.in(0), c.in(1), c.in(2), c.out(0)});
 }
 
-// out[0] += factors[0] * the mixture's output. matrices: the router, and the stacks for gate and up and for down.
+// out[0] += factors[0] * the mixture's output for in[0], routed by in[1]. matrices: the router, and the stacks for
+// gate and up and for down.
 int32_t add_experts(const OpCall& c) {
   const mxq_op& op = c.op;
   const mxq_experts experts = {op.matrices[0],       op.matrices[1],       op.matrices[2], int32_t(op.sizes[0]),
-                               int32_t(op.sizes[1]), int32_t(op.sizes[2]), op.factors[1],  op.factors[2]};
-  return add_mixture(c.context, experts, c.in(0), op.factors[0], c.out(0), c.rows);
+                               int32_t(op.sizes[1]), int32_t(op.sizes[2]), op.factors[1],  op.factors[2],
+                               int32_t(op.sizes[3]), op.values[0]};
+  return add_mixture(c.context, experts, c.in(0), c.in(1), op.factors[0], c.out(0), c.rows);
 }
 
 // out[0] += factors[0] * in[0]

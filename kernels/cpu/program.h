@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops.h"
+#include "recurrent.h"
 
 constexpr struct {
   char name[sizeof mxq_op{}.name];
@@ -20,6 +21,9 @@ constexpr struct {
     {"scale", ops::scale},
     {"columns", ops::columns},
     {"embed", ops::embed},
+    {"zero_padding", ops::zero_padding},
+    {"convolution", ops::short_convolution},
+    {"delta_rule", ops::delta_rule},
 };
 
 int32_t run_op(const OpCall& call) {

@@ -155,10 +155,12 @@ class Builder:
         window: int = 0,
         sinks: Tensor | None = None,
         soft_cap: float = 0,
+        bidirectional: bool = False,
     ) -> Buffer:
         """Causal attention over the KV cache of `layer`, whose `shape` is (key heads, head size).
 
-        The keys and values are appended to the cache first, unless they are None.
+        The keys and values are appended to the cache first, unless they are None. If `bidirectional`, a token also sees
+        the later ones up to the step's `last_seen`.
         """
         width, heads = shape[0] * shape[1], queries.width // shape[1]
         _require(width > 0 and queries.width % width == 0 and window >= 0)
@@ -169,7 +171,7 @@ class Builder:
             [queries.width],
             state=layer,
             sizes=[heads, *shape, window],
-            factors=[scale, soft_cap],
+            factors=[scale, soft_cap, bidirectional],
             values=[self.values(sinks, (heads,))],
         )[0]
 
@@ -184,18 +186,33 @@ class Builder:
         renormalize: bool = True,
         factor: float = 1,
         clamp: tuple[float, float] | None = None,
+        activation: str = "silu",
+        router_input: Buffer | None = None,
+        scales: Tensor | None = None,
     ) -> None:
         """residual += factor * the mixture of the `top_k` gated MLPs that the router chooses for each token.
 
         With `renormalize`, the router's softmax is over the chosen experts. `clamp` is the (alpha, limit) of a clamped
-        SwiGLU, whose gate and up rows alternate; otherwise the gate rows come first.
+        SwiGLU, whose gate and up rows alternate; otherwise the gate rows come first. The router reads x unless it has
+        an input of its own, and `scales` has a factor for each expert.
         """
         count, inner, width = router.shape[0], down.shape[-1], x.width
-        _require(router.shape == (count, width) and 0 < top_k <= count and residual.width == width)
+        _require(
+            router.shape == (count, width)
+            and 0 < top_k <= count
+            and residual.width == (router_input or x).width == width
+        )
         _require(gate_up.shape == (count, 2 * inner, width) and down.shape == (count, width, inner))
         self._weights += (top_k - 1) * 3 * inner * width
-        sizes, factors = [top_k, renormalize, clamp is not None], [factor, *(clamp or ())]
-        self.emit("add_experts", [x], [residual], sizes=sizes, factors=factors, matrices=[router, gate_up, down])
+        self.emit(
+            "add_experts",
+            [x, router_input or x],
+            [residual],
+            sizes=[top_k, renormalize, clamp is not None, ACTIVATIONS.index(activation)],
+            factors=[factor, *(clamp or ())],
+            values=[self.values(scales, (count,))],
+            matrices=[router, gate_up, down],
+        )
 
     def add(self, x: Buffer, y: Buffer, factor: float = 1) -> None:
         """x += factor * y"""
@@ -221,6 +238,30 @@ class Builder:
         period = period or x.width
         _require(x.width % period == 0 and 0 <= begin < begin + count <= period)
         return self.emit("columns", [x], [x.width // period * count], sizes=[begin, count, period])[0]
+
+    def zero_padding(self, x: Buffer) -> None:
+        """Set the rows of padding tokens to zero."""
+        self.emit("zero_padding", [], [x])
+
+    def short_convolution(self, x: Buffer, weight: Tensor, state: int) -> Buffer:
+        """SiLU of a causal convolution of each column. `weight` is [columns, 1, taps]; the state [columns, taps]."""
+        if not 0 < (taps := weight.shape[-1]) <= 4:
+            raise Unfusable(f"a convolution has {taps} taps, and the kernel takes up to 4")
+        values = [self.values(weight, (x.width, 1, taps))]
+        return self.emit("convolution", [x], [x.width], state=state, sizes=[taps], values=values)[0]
+
+    def delta_rule(
+        self, qkv: Buffer, a: Buffer, b: Buffer, log_rate: Tensor, bias: Tensor, state: int, shape: tuple[int, int, int]
+    ) -> Buffer:
+        """The gated delta rule of kernels/cpu/recurrent.h, on a state of this shape: (heads, key size, value size).
+
+        A row of `qkv` has the queries, the keys and the values. Several heads may share a query and a key.
+        """
+        heads, key_size, value_size = shape
+        key_heads, extra = divmod(qkv.width - heads * value_size, 2 * key_size)
+        _require(a.width == b.width == heads and key_heads > 0 and not extra and heads % key_heads == 0)
+        sizes, values = [key_heads, key_size, value_size], [self.values(x, (heads,)) for x in (log_rate, bias)]
+        return self.emit("delta_rule", [qkv, a, b], [heads * value_size], state=state, sizes=sizes, values=values)[0]
 
     def _new_buffer(self, width: int) -> Buffer:
         _require(width > 0)

@@ -90,14 +90,36 @@ struct Program : Operands {
     add({"scale", {y}, {buffer(inner)}, {factors}, {}, {dense(factors)}});
     add({"columns", {q}, {buffer(heads * size / 2)}, {pick(2) * size / 2, size / 2, size}});
     add({"add", {add({"activate", {x}, {buffer(width)}, {pick(5)}, {0.5f, 2}})}, {x}, {}, {0.5f}});
-    add({"add_experts", {normed}, {x}, {1 + pick(experts), pick(2), pick(2)}, {0.5f, 1.7f, 7}},
+    add({"add_experts",
+         {normed, normed},
+         {x},
+         {1 + pick(experts), pick(2), pick(2), pick(5)},
+         {0.5f, 1.7f, 7},
+         {pick(2) ? dense(experts) : mxq_values{}}},
         {matrix(width, experts), matrix(width, 2 * inner, experts), matrix(inner, width, experts)});
+
+    const int64_t taps = 1 + pick(4), value_size = pick({1, 20, 70}),
+                  channels = 2 * key_heads * size + heads * value_size;
+    const mxq_operand qkv = buffer(channels);
+    add({"zero_padding", {}, {qkv}});
+    add({"convolution", {qkv}, {buffer(channels)}, {taps}, {}, {dense(channels * taps)}});
+    add({"delta_rule",
+         {qkv, buffer(heads), buffer(heads)},
+         {buffer(heads * value_size)},
+         {key_heads, size, value_size},
+         {},
+         {dense(heads), dense(heads)},
+         nullptr,
+         0,
+         1});
+    state_sizes = {channels * taps, heads * size * value_size};
   }
 
   static constexpr int64_t kVocabulary = 5;
   const int64_t rows, key_heads = pick({1, 2}), size = pick({2, 12, 16, 64});
   std::vector<mxq_op> ops;
   std::vector<Bytes> buffers;
+  std::vector<int64_t> state_sizes;  // for one sequence
   std::deque<std::vector<mxq_matrix>> matrices;
 };
 
@@ -119,7 +141,9 @@ bool try_program(const mxq_context (&contexts)[2]) {
   for (int i = 0; i < 2; ++i) {
     std::vector<float*> buffers;
     for (Bytes& bytes : results[i]) buffers.push_back(reinterpret_cast<float*>(bytes.data()));
-    step.buffers = buffers.data();
+    std::vector<float> recent(sequences * program.state_sizes[0]), matrices(sequences * program.state_sizes[1]);
+    float* const states[] = {recent.data(), matrices.data()};
+    step.buffers = buffers.data(), step.states = states;
     if (mxq_run_ops(&contexts[i], program.ops.data(), program.ops.size(), &step)) return false;
   }
   return results[0] == results[1];

@@ -12,17 +12,18 @@ _MLX_ONLY = (
     "starcoder2",
 )
 _STACKS_ONLY = ("gemma4_text", "granitemoe_swa", "granitemoehybrid", "granitemoeshared", "qwen3_vl_moe_text")
-_OLMO = Layers(norms="after", projection_norms=True)
-_GEMMA = Layers("by type", norms="both", head_norms=True, gelu=True, rope_by_type=True, soft_cap=True)
-_QWEN3_5 = Layers(norms_add_one=True, head_norms=True, partial_rope=True, delta_rule=True)
+_OLMO = Layers(norms="after", projection_norms=True, norms_keep_dtype=True)
+_GEMMA = Layers(
+    "by type", norms="both", head_norms=True, gelu=True, rope_by_type=True, soft_cap=True, norms_keep_dtype=True
+)
+_QWEN3_5 = Layers(norms_add_one=True, head_norms=True, partial_rope=True, delta_rule=True, norms_keep_dtype=True)
 
 FAMILIES = {
-    "llama": Family("Llama", Layers(), Gguf("llama", llama_rope=True), program="llama:program", mlx_keeps_weights=True),
+    "llama": Family("Llama", Layers(), Gguf("llama", llama_rope=True), mlx_keeps_weights=True),
     "mistral": Family(
         "Mistral",
         Layers("all"),
         Gguf("llama", llama_rope=True),
-        program="llama:program",
         wrapper=Wrapper("Mistral3"),
         mlx_keeps_weights=True,
     ),
@@ -30,14 +31,12 @@ FAMILIES = {
         "Mixtral",
         Layers("all", router="gate"),
         Gguf("llama", llama_rope=True),
-        program="llama:program",
         mlx_keeps_weights=True,
     ),
     "qwen2": Family(
         "Qwen2",
         Layers("by type"),
         Gguf("qwen2", derives_head_dim=True, mlp_takes_nvfp4=False),
-        program="llama:program",
         mlx_keeps_weights=True,
     ),
     "qwen2_moe": Family(
@@ -51,35 +50,30 @@ FAMILIES = {
             needs_head=True,
             mlp_takes_nvfp4=False,
         ),
-        program="llama:program",
         mlx_keeps_weights=True,
     ),
     "qwen3": Family(
         "Qwen3",
         Layers("by type", head_norms=True),
         Gguf("qwen3", fixed={"attention_bias": False}),
-        program="llama:program",
         mlx_keeps_weights=True,
     ),
     "qwen3_moe": Family(
         "Qwen3Moe",
         Layers("all", head_norms=True, router="gate", optional_renormalization=True),
         Gguf("qwen3moe", _QWEN_EXPERT_KEYS, _ONLY_EXPERT_LAYERS | {"norm_topk_prob": True, "attention_bias": False}),
-        program="llama:program",
         mlx_keeps_weights=True,
     ),
     "granite": Family(
         "Granite",
         Layers(multipliers=True),
         Gguf("granite", llama_rope=True, mlp_takes_nvfp4=False),
-        program="llama:program",
         mlx_keeps_weights=True,
     ),
     "granitemoe": Family(
         "GraniteMoe",
         Layers(multipliers=True, mlp="block_sparse_moe", router="router"),
         Gguf("granitemoe", llama_rope=True, mlp_takes_nvfp4=False),
-        program="llama:program",
         mlx_keeps_weights=True,
         expert_stacks=ExpertStacks(),
     ),
@@ -95,7 +89,6 @@ FAMILIES = {
             mlp_takes_nvfp4=False,
             mlp_norm_name="post_attention_norm",
         ),
-        program="llama:program",
         mlx_keeps_weights=True,
     ),
     "smollm3": Family("SmolLM3", Layers("by type", skips_rope=True)),
@@ -105,18 +98,27 @@ FAMILIES = {
     "ministral3": Family("Ministral3", Layers("all", query_temperature=True), wrapper=Wrapper("Mistral3")),
     "gemma3_text": Family(
         "Gemma3",
-        _GEMMA._replace(norms_add_one=True, query_scalar=True),
+        _GEMMA._replace(norms_add_one=True, query_scalar=True, image_attention="all"),
         wrapper=Wrapper("Gemma3", overrides={"final_logit_softcapping": None}),
     ),
     "gemma4_text": Family(
         "Gemma4",
-        _GEMMA._replace(shared_keys=True, per_layer_inputs=True, parallel_experts=True),
+        _GEMMA._replace(shared_keys=True, image_attention="sliding", per_layer_inputs=True, parallel_experts=True),
+        program="gemma4:program",
         wrapper=Wrapper("Gemma4"),
     ),
-    "gemma4_unified_text": Family("Gemma4Unified", _GEMMA._replace(shared_keys=True), wrapper=Wrapper("Gemma4Unified")),
-    "qwen3_5_text": Family("Qwen3_5", _QWEN3_5, wrapper=Wrapper("Qwen3_5")),
+    "gemma4_unified_text": Family(
+        "Gemma4Unified",
+        _GEMMA._replace(shared_keys=True, image_attention="sliding"),
+        program="gemma4:program",
+        wrapper=Wrapper("Gemma4Unified"),
+    ),
+    "qwen3_5_text": Family("Qwen3_5", _QWEN3_5, program="qwen3_5:program", wrapper=Wrapper("Qwen3_5")),
     "qwen3_5_moe_text": Family(
-        "Qwen3_5Moe", _QWEN3_5._replace(router="gate", shared_expert=True), wrapper=Wrapper("Qwen3_5Moe")
+        "Qwen3_5Moe",
+        _QWEN3_5._replace(router="gate", shared_expert=True),
+        program="qwen3_5:program",
+        wrapper=Wrapper("Qwen3_5Moe"),
     ),
     "llama4_text": Family(expert_stacks=ExpertStacks(transposed=True, in_transformers=True)),
 }

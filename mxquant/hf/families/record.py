@@ -26,6 +26,9 @@ class Layers(NamedTuple):
     per_layer_inputs: bool = False  # a second embedding table may give each layer an input of its own
     parallel_experts: bool = False  # a mixture of experts may run beside the MLP, with its own norms
     delta_rule: bool = False  # "linear_attention" layers are gated delta-rule layers, and attention has an output gate
+    image_attention: Literal["none", "sliding", "all"] = (
+        "none"  # the layers in which an image's tokens all see each other
+    )
     multipliers: bool = False  # the config has factors for the embeddings and for each update of the residual stream
     mlp: str = "mlp"  # the layer's attribute for its MLP or its mixture of experts
     router: str | None = None  # the mixture's attribute for its router
@@ -70,7 +73,7 @@ class Family(NamedTuple):
     prefix: str = ""  # of transformers' class names, such as "Llama"; fusing and GGUF need it
     layers: Layers = Layers()
     gguf: Gguf = Gguf()
-    program: str = ""  # "module:function" under hf/fusing/programs, which builds the engine's program
+    program: str = "llama:program"  # the function in hf/fusing/programs that builds the engine's program, or ""
     wrapper: Wrapper | None = None
     # mlx-lm rewrites some families' weights under the same names: it transposes GPT-2's, and adds 1 to Qwen3-Next's
     # norms. True means that it keeps the values, which tests/hf/published/mlx_architectures.py checks.

@@ -81,7 +81,9 @@ def fuse_(model: nn.Module) -> FuseSummary:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     decoder: Any = next(filter(decoder_family, model.modules()), None)
     if decoder is None:
-        families = ", ".join(dict.fromkeys(family.prefix for family in FAMILIES.values() if family.program))
+        families = ", ".join(
+            dict.fromkeys(family.prefix for family in FAMILIES.values() if family.prefix and family.program)
+        )
         return FuseSummary(0, f"{type(model).__name__} is not of a family that the kernels know: {families}")
     if not isinstance(vars(decoder).get("forward"), FusedForward | None):
         return FuseSummary(0, f"the {type(decoder).__name__} has a forward of its own")

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from mxquant.engine import Buffer, Builder, Matrix, Program, Unfusable
 from mxquant.formats import DENSE_DTYPES
 from mxquant.hf.families import FAMILIES, Family
+from mxquant.hf.fusing.masks import MaskRule
 from mxquant.hf.fusing.reading import Facts, Part, Reader
 
 _ACTIVATIONS = {
@@ -38,6 +39,7 @@ class Interface:
     # From this position on, the position inputs of a token depend on the other tokens of its call.
     position_limit: float = math.inf
     kv_shapes: dict[int, tuple[int, int]] = field(default_factory=dict)  # (key heads, head size) by layer
+    masks: dict[str | None, MaskRule] = field(default_factory=dict)  # by the type of layer
     shared_kv: set[int] = field(default_factory=set)  # layers whose keys and values a later layer reads
     states: list[RecurrentState] = field(default_factory=list)
     # The embeddings' dtypes in which the model would also keep its cache and its output.
@@ -77,8 +79,8 @@ class ModelBuilder(Builder):
         """The engine's name for an activation module."""
         return _ACTIVATIONS[type(self.expect(module, *_ACTIVATIONS)._target).__name__]
 
-    def embedding(self, module: Part, width: int, argument: str = "inputs_embeds", factor: float = 1) -> Buffer:
-        """The module's output for the tokens, or `forward`'s keyword `argument`. The module applies `factor` itself."""
+    def embedding(self, module: Part, width: int, argument: str = "inputs_embeds") -> Buffer:
+        """The module's output for the tokens, or `forward`'s keyword `argument`."""
         if not self.generates:
             self.interface.embeddings[argument] = self.input(width), module._target
             return self.interface.embeddings[argument][0]
@@ -86,6 +88,8 @@ class ModelBuilder(Builder):
             self.expect(module, "Embedding")
         if module.max_norm is not None:
             raise Unfusable(f"{module._path} has a max_norm")
+        scale = getattr(module, "embed_scale", None)
+        factor = 1 if scale is None else scale.to(module.weight.dtype).item()
         self.interface.embeddings[argument] = self.embed(self.matrix(module.weight), factor), module._target
         return self.interface.embeddings[argument][0]
 

@@ -15,6 +15,7 @@ from mxquant._pickling import picklable
 from mxquant.engine import Buffer, Program, Runner, Unfusable, cpu_kernels
 from mxquant.formats import DENSE_DTYPES
 from mxquant.hf.fusing.builder import Interface, ModelBuilder, ProgramCache
+from mxquant.hf.fusing.masks import read_masks
 from mxquant.hf.fusing.methods import Method
 from mxquant.hf.fusing.state import State
 
@@ -70,15 +71,18 @@ class FusedForward(Method):
         if cache is None and mask is None and positions is not None and (positions.diff() != 1).any():
             raise Unfusable("the position ids pack several sequences into one")
         state = open_state(cache, interface, sequences, dtype)
-        state.set_mask(padding_mask(mask, sequences, state.length + tokens))
+        padding, last_seen = read_masks(mask, interface.masks, sequences, state.length, tokens)
+        state.set_mask(padding, last_seen)
         if positions is None:
             positions = torch.arange(state.length, state.length + tokens, device="cpu").unsqueeze(0)
         inputs |= position_inputs(interface, positions, sequences, tokens)
-        # Without a cache, the layers reuse one another's memory for keys and values, so all tokens go at once.
-        chunk = tokens if cache is None else min(tokens, max(_SHORTEST_CHUNK, _CHUNK_ROWS // sequences))
+        # Without a cache, the layers reuse one another's memory for keys and values, so all tokens go at once. They
+        # also do if some attend to later ones.
+        at_once = cache is None or last_seen is not None
+        chunk = tokens if at_once else min(tokens, max(_SHORTEST_CHUNK, _CHUNK_ROWS // sequences))
         # A decoder that takes `logits_to_keep` may return only that many hidden states.
         kept = given.get("logits_to_keep") if "logits_to_keep" in _parameters(type(model)) else None
-        skipped = tokens - kept if type(kept) is int and 0 < kept < tokens and cache is not None else 0
+        skipped = tokens - kept if type(kept) is int and 0 < kept < tokens and not at_once else 0
         hidden = embeddings.new_empty(sequences, tokens - skipped, loaded.program.output.width)
         _run_in_chunks(loaded.program, state, inputs, hidden, skipped, chunk)
         state.commit()
@@ -145,15 +149,6 @@ def open_state(cache: Any, interface: Interface, sequences: int, dtype: torch.dt
     if dtype not in interface.dtypes:
         raise Unfusable(f"the norms would turn embeddings in {dtype} into float32")
     return State(cache, interface, sequences, dtype)
-
-
-def padding_mask(mask: Any, sequences: int, length: int) -> Tensor | None:
-    """The mask as contiguous booleans, or None if nothing is padding."""
-    if mask is None:
-        return None
-    if not isinstance(mask, Tensor) or mask.shape != (sequences, length):
-        raise Unfusable("the attention mask does not have one entry for each token so far")
-    return None if mask.all() else mask.to("cpu", torch.bool).contiguous()
 
 
 def position_inputs(interface: Interface, positions: Tensor, sequences: int, tokens: int) -> dict[Buffer, Tensor]:

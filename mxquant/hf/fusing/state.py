@@ -29,9 +29,12 @@ class State:
         """How many tokens of each sequence have been read."""
         return self._kv.position
 
-    def set_mask(self, mask: Tensor | None) -> None:
-        """Contiguous booleans [sequences, at least the length after the next `append`], False for padding."""
-        self._mask = mask
+    def set_mask(self, mask: Tensor | None, last_seen: Tensor | None = None) -> None:
+        """Contiguous booleans [sequences, at least the length after the next `append`], False for padding.
+
+        `last_seen` is int32 [sequences, tokens] for that `append`: the last of its tokens that each one attends to.
+        """
+        self._masks, self.step.last_seen = (mask, last_seen), None if last_seen is None else last_seen.data_ptr()
         self.step.mask, self.step.mask_pitch = (None, 0) if mask is None else (mask.data_ptr(), mask.shape[1])
 
     def append(self, runner: Runner, tokens: int, needs_output: bool = True) -> None:

@@ -12,7 +12,8 @@ from mxquant._torch_private import hooks_registered
 from mxquant.engine import Buffer, Runner, Unfusable
 from mxquant.hf.families import Family
 from mxquant.hf.fusing.builder import Loaded, ModelBuilder, decoder_family
-from mxquant.hf.fusing.forward import check_arguments, open_state, padding_mask, position_inputs
+from mxquant.hf.fusing.forward import check_arguments, open_state, position_inputs
+from mxquant.hf.fusing.masks import padding_mask
 from mxquant.hf.fusing.reading import Part
 
 _LOOK_AHEAD = 128  # the tokens for which rotary tables and the mask are prepared at once

@@ -1,10 +1,13 @@
-"""Llama's pre-norm decoder, with the variations that a family's `Layers` record describes."""
+"""Llama's decoder, and every other one that a `Layers` record describes as a variation of it."""
 
-import torch
+import functools
+
+from torch import Tensor
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from mxquant.engine import Buffer, Unfusable
+from mxquant.engine import Buffer
 from mxquant.hf.fusing.builder import ModelBuilder
+from mxquant.hf.fusing.programs.blocks import add_feed_forward, add_normed, check_attention, gated, norm, window
 from mxquant.hf.fusing.reading import Part
 
 
@@ -15,79 +18,62 @@ def program(b: ModelBuilder, model: Part) -> Buffer:
         x = b.activate(x, "identity", after=model.embedding_multiplier)
     if layers.router:
         b.interface.output_class = MoeModelOutputWithPast
-    angles = b.angles(model.rotary_emb, getattr(config, "head_dim", None) or x.width // config.num_attention_heads)
+    positions = _Positions(b, model)
     for index, layer in enumerate(model.layers):
-        factor = layer.residual_multiplier if layers.multipliers else 1
-        mixed = attention(
-            b, layer.self_attn, norm(b, layer.input_layernorm, x), angles, index, window(b, config, index)
-        )
-        b.add_linear(x, mixed, b.layer(layer.self_attn.o_proj), factor)
-        block, normed = getattr(layer, layers.mlp), norm(b, layer.post_attention_layernorm, x)
-        if layers.router and hasattr(block, layers.router):  # Qwen's mixtures may have some plain layers.
-            add_mixture(b, x, block, normed, factor)
+        if layers.joined_projections:
+            b.refuse_noise(b.expect(layer.resid_attn_dropout, "Dropout"), "p")
+            b.refuse_noise(b.expect(layer.resid_mlp_dropout, "Dropout"), "p")
+        normed = x if layers.norms == "after" else norm(b, layer.input_layernorm, x)
+        mixed, mlp = _attention(b, layer.self_attn, normed, positions, index), getattr(layer, layers.mlp)
+        if layers.norms == "before":
+            factor = layer.residual_multiplier if layers.multipliers else 1
+            b.add_linear(x, mixed, b.layer(layer.self_attn.o_proj), factor)
+            add_feed_forward(b, x, mlp, norm(b, layer.post_attention_layernorm, x), factor)
         else:
-            b.add_linear(x, gated(b, block, normed), b.layer(block.down_proj), factor)
+            add_normed(b, x, mixed, layer.self_attn.o_proj, layer.post_attention_layernorm)
+            normed = x if layers.norms == "after" else norm(b, layer.pre_feedforward_layernorm, x)
+            add_normed(b, x, gated(b, mlp, normed), mlp.down_proj, layer.post_feedforward_layernorm)
     return norm(b, model.norm, x)
 
 
-def norm(b: ModelBuilder, module: Part, x: Buffer, size: int = 0) -> Buffer:
-    if not b.family.layers.norms_keep_dtype:
-        b.interface.dtypes &= {module.weight.dtype, torch.float32}
-    return b.norm(x, module.weight, module.variance_epsilon, size)
+class _Positions:
+    """The inputs that depend on each token's position, which all layers share."""
+
+    def __init__(self, b: ModelBuilder, model: Part) -> None:
+        config, layers = model.config, b.family.layers
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        if layers.partial_rope:
+            size = int(size * config.rope_parameters.get("partial_rotary_factor", 1))
+        kinds = config.layer_types if layers.rope_by_type else [None] * config.num_hidden_layers
+        tables = {kind: b.angles(model.rotary_emb, size, kind) for kind in dict.fromkeys(kinds)}
+        self.config, self.angles, self.temperature = config, [tables[kind] for kind in kinds], None
+        if layers.query_temperature:
+            settings = map(config.rope_parameters.get, ("llama_4_scaling_beta", "original_max_position_embeddings"))
+            self.temperature = b.position_input(functools.partial(_temperature, *settings), 1)
 
 
-def window(b: ModelBuilder, config: Part, index: int) -> int:
-    """The sliding window of a layer, or 0."""
-    windows = b.family.layers.windows
-    slides = windows == "all" or (windows == "by type" and config.layer_types[index] == "sliding_attention")
-    return (slides and config.sliding_window) or 0
+def _temperature(beta: float, period: int, positions: Tensor) -> Tensor:
+    return 1 + beta * (positions / period).floor().log1p().unsqueeze(-1)
 
 
-def check_attention(b: ModelBuilder, module: Part, index: int) -> None:
-    b.refuse_noise(module, "attention_dropout")
-    if module.layer_idx != index or not module.is_causal:
-        raise Unfusable(f"the attention of layer {index} is out of place or not causal")
-
-
-def attention(b: ModelBuilder, module: Part, x: Buffer, angles: Buffer | None, index: int, window: int) -> Buffer:
+def _attention(b: ModelBuilder, module: Part, x: Buffer, positions: _Positions, index: int) -> Buffer:
     """The input of the output projection."""
     check_attention(b, module, index)
-    size = module.head_dim
-    queries, keys, values = b.linear(x, b.layer(module.q_proj), b.layer(module.k_proj), b.layer(module.v_proj))
-    if b.family.layers.head_norms:
-        queries, keys = norm(b, module.q_norm, queries, size), norm(b, module.k_norm, keys, size)
-    if angles is not None:
-        b.rope(queries, angles, size)
-        b.rope(keys, angles, size)
-    sinks = module.sinks if b.family.layers.sinks else None
-    return b.attention(queries, keys, values, index, size, module.scaling, window=window, sinks=sinks)
-
-
-def gated(b: ModelBuilder, mlp: Part, x: Buffer) -> Buffer:
-    """The input of an MLP's down projection."""
-    return b.gated(x, b.layer(mlp.gate_proj), b.layer(mlp.up_proj), b.activation(mlp.act_fn))
-
-
-def add_mixture(b: ModelBuilder, residual: Buffer, block: Part, x: Buffer, factor: float = 1) -> None:
-    layers, b.interface.has_experts = b.family.layers, True
-    b.refuse_noise(block, "jitter_noise")
-    if layers.shared_expert:
-        (shared,) = b.linear(gated(b, block.shared_expert, x), b.layer(block.shared_expert.down_proj))
-        (gate,) = b.linear(x, b.layer(block.shared_expert_gate))
-        b.add(residual, b.multiply(gate, shared, "sigmoid"), factor)
-    router, experts, clamped = getattr(block, str(layers.router)), block.experts, layers.clamped_experts
-    if not clamped:
-        b.expect(experts.act_fn, "SiLU", "SiLUActivation")
-    scores = b.matrix(router.weight, router.bias if clamped else None)
-    gate_up, down = (
-        b.matrix(
-            getattr(experts, name),
-            getattr(experts, f"{name}_bias") if clamped else None,
-            scores.shape[0],
-            experts.is_transposed,
-        )
-        for name in ("gate_up_proj", "down_proj")
-    )
-    renormalize = router.norm_topk_prob if layers.optional_renormalization else True
-    clamp = (experts.alpha, experts.limit) if clamped else None
-    b.add_experts(residual, x, scores, gate_up, down, router.top_k, renormalize, factor, clamp)
+    layers, size = b.family.layers, module.head_dim
+    if layers.joined_projections:
+        joined, keys_start = b.layer(module.qkv_proj), module.config.num_attention_heads * size
+        values_start = keys_start + module.num_key_value_heads * size
+        matrices = list(map(joined.rows, (0, keys_start, values_start), (keys_start, values_start, joined.shape[0])))
+    else:
+        matrices = [b.layer(module.q_proj), b.layer(module.k_proj), b.layer(module.v_proj)]
+    queries, keys, values = b.linear(x, *matrices)
+    if layers.head_norms or layers.projection_norms:
+        span = size if layers.head_norms else 0
+        queries, keys = norm(b, module.q_norm, queries, span), norm(b, module.k_norm, keys, span)
+    if not layers.skips_rope or module.use_rope:
+        b.rope(queries, positions.angles[index], size)
+        b.rope(keys, positions.angles[index], size)
+    if positions.temperature:
+        queries = b.multiply(positions.temperature, queries)
+    sinks, options = module.sinks if layers.sinks else None, window(b, positions.config, index)
+    return b.attention(queries, keys, values, index, size, module.scaling, sinks=sinks, **options)
