@@ -2,6 +2,9 @@
 
 The parts of such a weight are `[outputs, *kernel, bytes]`, which is torch's channels-last order. So the work is done in
 that order, and the result then gets the memory format that a dense weight would have given it.
+
+With one group, a pointwise convolution is a product with the packed weight. So is a larger kernel on a CPU, over the
+input's patches, if the input is small beside the weight. Any other dequantizes the weight for torch's convolution.
 """
 
 import itertools

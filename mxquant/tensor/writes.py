@@ -1,4 +1,10 @@
-"""Writes to an MXTensor. None changes a value outside its target: one that would is refused, before any byte moves."""
+"""Writes to an MXTensor. None changes a value outside its target: one that would is refused, before any byte moves.
+
+A write that changes no value beyond the last bit of its dtype changes no byte, so an `AveragedModel` keeps a frozen
+weight as it is. `copy_` takes values that are over half of a typical rounding error away for a new weight, such as the
+dense original, and rounds them. Under torch.compile, a write that must check a shared scale breaks the graph, a write
+to one of two inputs that alias each other is refused, and a graph that returns a view of what it wrote runs eagerly.
+"""
 
 import warnings
 from typing import Any
