@@ -148,6 +148,12 @@ def dense_model(family, dtype=torch.float32, multimodal=False, **changes):
     return model
 
 
+@torch.no_grad()
+def long_logits(model):
+    """For a sequence that is longer than every window and every original context."""
+    return model(torch.arange(3, 43)[None]).logits
+
+
 def image_prompt(family):
     """The arguments of a wrapper's `forward` or `generate` for text around an image of four tokens."""
     ids = torch.tensor([[5, 6, 7, *[IMAGE] * 4, *range(10, 20)]])

@@ -33,12 +33,16 @@ def build(family="Llama", config=MXFP4, head=None, dtype=torch.float32, **change
 
 
 def nvfp4_where_allowed(family):
-    """A recipe with NVFP4 in attention, and in the MLP too if every build of llama.cpp computes that correctly."""
+    """A recipe with NVFP4 wherever every build of llama.cpp computes that correctly, and MXFP4 elsewhere."""
     from torchao.quantization import FqnToConfig
 
-    if family in ("Mistral", "Mixtral", "Qwen3", "Qwen3Moe"):
+    if family in ("Mistral", "Mixtral", "Qwen3", "Qwen3Moe", "Gemma4Unified", "Qwen3_5", "Qwen3_5Moe"):
         return NVFP4
-    return FqnToConfig({r"re:.*self_attn\..*_proj": NVFP4, r"re:.*(mlp\.(shared_expert\.)?\w+_proj|experts)": MXFP4})
+    if family == "Gemma4":
+        return FqnToConfig({r"re:.*(self_attn|mlp)\..*_proj": NVFP4, r"re:.*(experts|input_gate|projection)": MXFP4})
+    attention = "o" if "Olmo" in family else ".*"
+    others = r"re:.*((self_attn|mlp)\.(shared_expert\.)?\w+_proj|experts)"
+    return FqnToConfig({rf"re:.*self_attn\.{attention}_proj": NVFP4, others: MXFP4})
 
 
 def byte_level(pre_tokenizer=None, ignore_merges=False, **options):

@@ -3,12 +3,13 @@ test_gguf_llama.py."""
 
 import errno
 import random
+import re
 import struct
 
 import numpy as np
 import pytest
 import torch
-from family_models import FAMILIES as ALL
+from family_models import FAMILIES, long_logits
 from gguf_models import (
     FP6,
     INT8,
@@ -24,8 +25,6 @@ from gguf_models import (
 from tiny_models import contents, logits, packed, snapshot, tiny
 
 from mxquant import Float8Config, MXConfig, cli, quantize_
-
-FAMILIES = list(ALL)[:10]
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +101,13 @@ def test_the_gguf_package_reads_our_values(gguf, save):
     assert (types["mlp.up_proj.weight"], types["self_attn.q_proj.bias"]) == ("BF16", "F32")
 
 
+def test_a_weight_of_several_chunks(hf, save, monkeypatch):
+    model = build("Qwen3_5Moe")
+    whole = save(model).read_bytes()
+    monkeypatch.setattr(hf.formats.gguf.writing, "_CHUNK_VALUES", 7000)
+    assert save(model).read_bytes() == whole
+
+
 def test_q8_0_at_the_ends_of_float16(gguf, save):
     def stored(module, rows):
         model = build("Qwen2", None, num_hidden_layers=1)
@@ -122,17 +128,28 @@ def test_q8_0_at_the_ends_of_float16(gguf, save):
     assert stored("model.embed_tokens", untrained[:1]) == ("BF16", untrained[:1])
 
 
+def assert_same_weights(loaded, model):
+    """The file has 1 + weight for some norms and -exp(A_log), in float32. All other tensors keep their bits."""
+    wanted, found = snapshot(model), snapshot(loaded)
+    assert found.keys() == wanted.keys()
+    for name in (name for name in wanted if found[name] != wanted[name]):
+        assert name.endswith(("norm.weight", "A_log")) and re.match("Gemma3|Qwen3_5", type(model).__name__), name
+        torch.testing.assert_close(loaded.get_parameter(name), model.get_parameter(name), atol=3e-7, rtol=0)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_load_gives_the_model_back(hf, save, edited, family):
-    model = build(family, nvfp4_where_allowed(family), INT8, num_hidden_layers=1)
+    depth = {} if "layer_types" in FAMILIES[family] or family == "GptOss" else {"num_hidden_layers": 1}
+    model = build(family, nvfp4_where_allowed(family), INT8, **depth)
     model.generation_config.update(do_sample=True, temperature=0.5)
     loaded = hf.load(file := save(model))
     assert type(loaded) is type(model) and loaded.generation_config.temperature == 0.5
-    assert snapshot(loaded) == snapshot(model)
-    assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (family in ("Llama", "GraniteMoe"))
+    assert_same_weights(loaded, model)
+    is_tied = model.config.tie_word_embeddings and family != "Qwen2Moe"  # llama.cpp needs its head.
+    assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == is_tied
     foreign = hf.load(edited(file))
-    assert snapshot(foreign) == snapshot(model)
-    torch.testing.assert_close(logits(foreign), logits(model))
+    assert_same_weights(foreign, model)
+    torch.testing.assert_close(long_logits(foreign), long_logits(model), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +186,27 @@ def test_edited_keys_outrank_our_own_records(hf, gguf, stored, tmp_path):
     field = gguf.GGUFReader(file, "r+").get_field("qwen2.rope.freq_base")
     field.parts[field.data[0]][0] = 77
     assert hf.load(file).config.rope_parameters["rope_theta"] == 77
+
+
+def test_the_layouts_of_other_tools(hf, save, edited):
+    """llama.cpp's converter also writes these tensors. Its newer versions add a block for multi-token prediction."""
+
+    def change(keys, tensors):
+        name = keys["general.architecture"]
+        gate, up = (tensors.pop(f"blk.1.ffn_{kind}_exps.weight") for kind in ("gate", "up"))
+        joined = np.concatenate([gate.read(), up.read()], -2)
+        tensors["blk.1.ffn_gate_up_exps.weight"] = gate._replace(shape=(4, 128, 64), read=joined.copy)
+        if name == "gemma4":
+            tensors["blk.3.attn_k.weight"] = tensors["blk.1.attn_k.weight"]
+        else:
+            tensors[row] = tensors[row := "blk.0.ffn_gate_inp_shexp.weight"]._replace(shape=(1, 64))
+            tensors["blk.2.nextn.enorm.weight"] = tensors["output_norm.weight"]
+            keys |= {f"{name}.block_count": 3, f"{name}.nextn_predict_layers": 1}
+
+    for model in build("Gemma4"), build("Qwen3_5Moe"):
+        assert_same_weights(loaded := hf.load(edited(save(model), change)), model)
+    with pytest.warns(UserWarning, match="left out: blk.2.nextn.enorm.weight"):
+        save(loaded)
 
 
 def test_a_split_file(hf, parts, stored, tmp_path):
@@ -208,7 +246,7 @@ UP = "blk.0.ffn_up.weight"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda k, _: k.update({"general.architecture": "gemma3"}), "architecture is 'gemma3'"),
+        (lambda k, _: k.update({"general.architecture": "gemma2"}), "architecture is 'gemma2'"),
         (lambda k, _: k.update({"general.type": "adapter"}), "holds no whole model"),
         (lambda k, _: k.pop("qwen2.embedding_length"), "has no qwen2.embedding_length"),
         (lambda k, _: k.update({"qwen2.block_count": 4_000_000_000}), "declares 4000000000 layers"),
@@ -274,6 +312,14 @@ def pruned():
     return model
 
 
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256, "attention_factor": 2.0}
+
+
+def rope_by_type(sliding_base, **full):
+    plain = {"rope_type": "default", "rope_theta": 100.0}
+    return {"sliding_attention": plain | {"rope_theta": sliding_base}, "full_attention": plain | full}
+
+
 def quantized(model):
     quantize_(model, MXFP4)
     return model
@@ -312,6 +358,20 @@ def quantized(model):
         (lambda: build("Qwen2", head_dim=32), "needs head_dim"),
         (lambda: build("Qwen2", rope_parameters={"rope_type": "yarn", "factor": 2.0, "beta_fast": 8.0}), "scale RoPE"),
         (lambda: build(vocab_size=600), "has 600 embeddings"),
+        (lambda: build("SmolLM3", no_rope_layer_interval=2), "skips RoPE in every fourth layer"),
+        (lambda: build("Olmo2", NVFP4), "q_proj.weight: some builds"),
+        (lambda: build("Olmo3", layer_types=["sliding_attention"] * 2), "and layers without"),
+        (lambda: build("Olmo3", rope_parameters=rope_by_type(5.0)), "plain RoPE with rope_theta=100.0"),
+        (lambda: build("Phi3", sliding_window=255), "set max_position_embeddings to 255"),
+        (lambda: build("Gemma3", hidden_activation="relu"), "hidden_activation='relu'"),
+        (lambda: build("Gemma3", use_bidirectional_attention=True), "is bidirectional"),
+        (lambda: build("Gemma3", rope_parameters=rope_by_type(5.0, **YARN)), "factor to sliding layers too"),
+        (lambda: build("Gemma4", NVFP4), "per_layer_input_gate.weight: some builds"),
+        (lambda: build("Gemma4", num_kv_shared_layers=1), "two layers before those that share"),
+        (lambda: build("Gemma4", vocab_size_per_layer_input=600), "vocab_size_per_layer_input"),
+        (lambda: build("Qwen3_5", linear_key_head_dim=32), "needs linear_key_head_dim"),
+        (lambda: build("Qwen3_5", layer_types=["full_attention", "linear_attention"]), "in every nth layer"),
+        (lambda: build("Qwen3_5", linear_key_head_dim=16, linear_value_head_dim=16), "32 inputs in each"),
     ],
 )
 def test_models_that_are_refused(save, tmp_path, make, message):

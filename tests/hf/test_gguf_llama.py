@@ -8,7 +8,7 @@ import llama_library
 import numpy as np
 import pytest
 import torch
-from family_models import FAMILIES as ALL
+from family_models import FAMILIES, WRAPPERS, long_logits
 from gguf_models import (
     FP6,
     INT8,
@@ -29,8 +29,6 @@ pytestmark = pytest.mark.slow
 
 IDS, PROMPT = torch.randint(3, 600, (40,), generator=torch.Generator().manual_seed(0)).tolist(), 24
 TOLERANCE = 0.04  # llama.cpp's int8 activations cost these models 0.7% to 2.6%
-
-FAMILIES = list(ALL)[:10]
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +129,63 @@ def test_rope_scaling(opened, family, rope):
     assert_agree(opened, build(family, rope_parameters={"rope_theta": 100.0, **rope}))
 
 
+PATTERN = ["sliding_attention", "sliding_attention", "full_attention"]
+PLAIN = {"rope_type": "default", "rope_theta": 100.0}
+VARIANTS = {
+    "short factors": ("Phi3", dict(original_max_position_embeddings=512)),
+    "no scaling": ("Phi3", dict(rope_parameters=PLAIN, tie_word_embeddings=True)),
+    "own betas": ("Ministral3", dict(rope_parameters=FAMILIES["Ministral3"]["rope_parameters"] | {"beta_fast": 2.0})),
+    "tied": ("Olmo3", dict(tie_word_embeddings=True, num_hidden_layers=3, layer_types=PATTERN)),
+    "query scalar": (
+        "Gemma3",
+        dict(query_pre_attn_scalar=128, final_logit_softcapping=None, tie_word_embeddings=False),
+    ),
+    "no windows": ("Gemma3", dict(layer_types=["full_attention"] * 2)),
+    "plain": (
+        "Gemma4",
+        dict(
+            attention_k_eq_v=False,
+            num_kv_shared_layers=0,
+            hidden_size_per_layer_input=0,
+            enable_moe_block=False,
+            final_logit_softcapping=None,
+            rope_parameters={"sliding_attention": PLAIN, "full_attention": PLAIN | {"rope_theta": 1000.0}},
+        ),
+    ),
+    "equal heads": (
+        "Qwen3_5",
+        dict(linear_num_value_heads=2, rope_parameters=PLAIN | YARN | {"partial_rotary_factor": 0.5}),
+    ),
+}
+
+
+@pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)
+def test_other_settings_of_a_family(hf, opened, tmp_path, family, changes):
+    from mxquant.hf.formats.gguf import container
+
+    assert_agree(opened, model := build(family, **changes))
+    keys, tensors = container.read(file := tmp_path / "model.gguf")
+    container.write({key: value for key, value in keys.items() if "mxquant" not in key}, tensors, tmp_path / "bare")
+    for loaded in hf.load(file), hf.load(tmp_path / "bare"):
+        torch.testing.assert_close(long_logits(loaded), long_logits(model), atol=1e-3, rtol=0)
+
+
+def test_long_rope_declares_the_context_in_which_short_prompts_agree(opened):
+    with pytest.warns(UserWarning, match="-c 512 --override-kv phi3.context_length=int:512"):
+        peer = opened(build("Phi3"))
+    with peer:
+        assert peer.context_length == 16
+
+
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_a_multimodal_model_gives_its_language_model(hf, opened, tmp_path, family):
+    with pytest.warns(UserWarning, match="vision tower .* left out: model.vis"):
+        assert_agree(opened, model := build(family, head=INT8, multimodal=True))
+    loaded = hf.load(tmp_path / "model.gguf")
+    assert type(loaded).__name__ == f"{family}ForCausalLM"
+    torch.testing.assert_close(long_logits(loaded), long_logits(model), atol=1e-4, rtol=0)
+
+
 def test_a_window_that_spans_the_context(opened):
     with opened(model := build("Mistral", sliding_window=40, max_position_embeddings=40)) as peer:
         assert peer.context_length == 40 and error(peer, model) < TOLERANCE
@@ -141,7 +196,7 @@ def assert_same_tokens(peer, tokenizer, texts):
         assert peer.tokenize(text) == tokenizer(text)["input_ids"], text
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o"])
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o"])
 def test_pre_tokenizers(opened, name):
     from mxquant.hf.formats.gguf.vocabulary import PRE_TOKENIZERS
 
@@ -196,6 +251,46 @@ def test_every_end_token_stops_generation(opened, ends):
         assert [token for token in range(640) if peer.ends(token)] == sorted([1, *ends])
 
 
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["<|end|>", "<end_of_turn>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|start|>"],
+        ["<|end|>", "<|return|>", "<|call|>"],
+        ["<eos>", "<turn|>", "<|tool_response>", "<tool_response|>"],
+    ],
+    ids=["by text", "as gpt-oss", "as Gemma 4"],
+)
+def test_a_foreign_file_stops_where_llama_cpp_does(hf, llama, tmp_path, texts):
+    from mxquant.hf.formats.gguf import container
+
+    hf.save(build(num_hidden_layers=1), tmp_path / "ours.gguf", tokenizer=byte_level())
+    keys, tensors = container.read(tmp_path / "ours.gguf")
+    keys["tokenizer.ggml.tokens"][-len(texts) :] = texts
+    container.write({key: value for key, value in keys.items() if "mxquant" not in key}, tensors, tmp_path / "bare")
+    with llama(tmp_path / "bare") as peer:
+        ends = hf.load(tmp_path / "bare").generation_config.eos_token_id
+        assert len(ends) > 2 and sorted(ends) == [token for token in range(640) if peer.ends(token)]
+
+
+@pytest.mark.parametrize("as_phi3", [True, False])
+def test_control_tokens_that_strip_whitespace(hf, opened, tmp_path, as_phi3):
+    """llama.cpp strips only for a file that is named Phi-3, and then after all tokens but three."""
+    from tokenizers import AddedToken
+
+    tokenizer, stripping = byte_level(chat_template=None), ["</s>", "<|user|>"] if as_phi3 else ["<|user|>"]
+    tokenizer.add_tokens(["<|endoftext|>", *(AddedToken(t, rstrip=True, special=True) for t in stripping)], True)
+    texts = ["<|user|>\n a</s> b<s> c<|endoftext|> d"] if as_phi3 else ["a <|user|>b</s> c"]
+    with opened(build("Phi3", rope_parameters=PLAIN), tokenizer) as peer:
+        assert_same_tokens(peer, tokenizer, texts)
+    assert hf.workflow.SourceModel(tmp_path / "model.gguf").tokenizer(texts).input_ids == tokenizer(texts).input_ids
+
+
+def test_a_control_token_needs_no_embedding(opened):
+    (tokenizer := byte_level()).add_tokens(["<image_soft_token>"], special_tokens=True)
+    with opened(build("Gemma3", vocab_size=len(tokenizer) - 1), tokenizer) as peer:
+        assert_same_tokens(peer, tokenizer, TEXTS)
+
+
 def test_llama_cpp_samples_as_the_model_does(hf, llama, missing, tmp_path):
     if not (program := llama_library.find().parents[1] / "bin" / "llama-completion").exists():
         missing("llama.cpp's programs are needed")
@@ -237,7 +332,9 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [family for family in FAMILIES if family not in ("Olmo2", "Gemma4Unified", "Qwen3_5")]
+)
 def test_any_accepted_file_gives_the_same_logits_when_written_again(hf, llama, tmp_path, family):
     from mxquant.hf.formats.gguf import container
 

@@ -5,6 +5,9 @@ from mxquant.hf.families.record import ExpertStacks, Family, Gguf, Layers, Wrapp
 __all__ = ["FAMILIES", "ExpertStacks", "Family", "Gguf", "family_of"]
 
 _QWEN_EXPERT_KEYS = {"expert_count": "num_experts", "expert_feed_forward_length": "moe_intermediate_size"}
+_SHARED_EXPERT_KEYS = {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+_WINDOW_KEYS = {"attention.sliding_window": "sliding_window"}
+_MLP, _NO_BIAS = ("ffn_",), {"attention_bias": False}
 _ONLY_EXPERT_LAYERS = {"mlp_only_layers": [], "decoder_sparse_step": 1}
 _MLX_ONLY = (
     *("cohere", "cohere2", "ernie4_5", "gemma", "gemma2", "gemma3_text", "glm4", "glm4_moe", "helium"),
@@ -18,26 +21,28 @@ _GEMMA = Layers(
 )
 _QWEN3_5 = Layers(norms_add_one=True, head_norms=True, partial_rope=True, delta_rule=True, norms_keep_dtype=True)
 
+_LLAMA_FILE = Gguf("llama", paired_rope=True, rope_factors="any")
+_OLMO_FILE = Gguf(
+    "olmo2", fixed=_NO_BIAS, derives_head_dim=True, needs_head=True, no_nvfp4=(*_MLP, "attn_q", "attn_k", "attn_v")
+)
+_GEMMA4_FILE = Gguf(
+    "gemma4",
+    _WINDOW_KEYS,
+    _NO_BIAS,
+    rope_factors="proportional",
+    sliding_rope_base=True,
+    window_period="listed",
+    soft_cap=30.0,
+    no_nvfp4=("inp_gate", "proj", "ffn_down_exps"),
+)
+_QWEN3_5_FILE = Gguf("qwen35", fixed=_NO_BIAS, mlp_norm_name="post_attention_norm")
+
 FAMILIES = {
-    "llama": Family("Llama", Layers(), Gguf("llama", llama_rope=True), mlx_keeps_weights=True),
-    "mistral": Family(
-        "Mistral",
-        Layers("all"),
-        Gguf("llama", llama_rope=True),
-        wrapper=Wrapper("Mistral3"),
-        mlx_keeps_weights=True,
-    ),
-    "mixtral": Family(
-        "Mixtral",
-        Layers("all", router="gate"),
-        Gguf("llama", llama_rope=True),
-        mlx_keeps_weights=True,
-    ),
+    "llama": Family("Llama", Layers(), _LLAMA_FILE, mlx_keeps_weights=True),
+    "mistral": Family("Mistral", Layers("all"), _LLAMA_FILE, wrapper=Wrapper("Mistral3"), mlx_keeps_weights=True),
+    "mixtral": Family("Mixtral", Layers("all", router="gate"), _LLAMA_FILE, mlx_keeps_weights=True),
     "qwen2": Family(
-        "Qwen2",
-        Layers("by type"),
-        Gguf("qwen2", derives_head_dim=True, mlp_takes_nvfp4=False),
-        mlx_keeps_weights=True,
+        "Qwen2", Layers("by type"), Gguf("qwen2", derives_head_dim=True, no_nvfp4=_MLP), mlx_keeps_weights=True
     ),
     "qwen2_moe": Family(
         "Qwen2Moe",
@@ -45,19 +50,14 @@ FAMILIES = {
         Gguf(
             "qwen2moe",
             fixed=_ONLY_EXPERT_LAYERS | {"norm_topk_prob": False},
-            keys=_QWEN_EXPERT_KEYS | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
+            keys=_QWEN_EXPERT_KEYS | _SHARED_EXPERT_KEYS,
             derives_head_dim=True,
             needs_head=True,
-            mlp_takes_nvfp4=False,
+            no_nvfp4=_MLP,
         ),
         mlx_keeps_weights=True,
     ),
-    "qwen3": Family(
-        "Qwen3",
-        Layers("by type", head_norms=True),
-        Gguf("qwen3", fixed={"attention_bias": False}),
-        mlx_keeps_weights=True,
-    ),
+    "qwen3": Family("Qwen3", Layers("by type", head_norms=True), Gguf("qwen3", fixed=_NO_BIAS), mlx_keeps_weights=True),
     "qwen3_moe": Family(
         "Qwen3Moe",
         Layers("all", head_norms=True, router="gate", optional_renormalization=True),
@@ -65,15 +65,12 @@ FAMILIES = {
         mlx_keeps_weights=True,
     ),
     "granite": Family(
-        "Granite",
-        Layers(multipliers=True),
-        Gguf("granite", llama_rope=True, mlp_takes_nvfp4=False),
-        mlx_keeps_weights=True,
+        "Granite", Layers(multipliers=True), _LLAMA_FILE._replace(name="granite", no_nvfp4=_MLP), mlx_keeps_weights=True
     ),
     "granitemoe": Family(
         "GraniteMoe",
         Layers(multipliers=True, mlp="block_sparse_moe", router="router"),
-        Gguf("granitemoe", llama_rope=True, mlp_takes_nvfp4=False),
+        _LLAMA_FILE._replace(name="granitemoe", no_nvfp4=_MLP),
         mlx_keeps_weights=True,
         expert_stacks=ExpertStacks(),
     ),
@@ -82,41 +79,65 @@ FAMILIES = {
         Layers("by type", router="router", sinks=True, clamped_experts=True, norms_keep_dtype=True),
         Gguf(
             "gpt-oss",
-            keys={"expert_feed_forward_length": "intermediate_size", "attention.sliding_window": "sliding_window"},
+            keys=_WINDOW_KEYS | {"expert_feed_forward_length": "intermediate_size"},
             fixed={"attention_bias": True, "swiglu_alpha": 1.702, "swiglu_limit": 7.0},
+            window_period=2,
             yarn_truncates=False,
             needs_head=True,
-            mlp_takes_nvfp4=False,
+            no_nvfp4=_MLP,
             mlp_norm_name="post_attention_norm",
         ),
         mlx_keeps_weights=True,
     ),
-    "smollm3": Family("SmolLM3", Layers("by type", skips_rope=True)),
-    "olmo2": Family("Olmo2", _OLMO),
-    "olmo3": Family("Olmo3", _OLMO._replace(windows="by type", rope_by_type=True)),
-    "phi3": Family("Phi3", Layers("all", joined_projections=True, partial_rope=True)),
-    "ministral3": Family("Ministral3", Layers("all", query_temperature=True), wrapper=Wrapper("Mistral3")),
+    "smollm3": Family(
+        "SmolLM3",
+        Layers("by type", skips_rope=True),
+        Gguf("smollm3", fixed=_NO_BIAS | {"mlp_bias": False}, paired_rope=True, no_nvfp4=_MLP),
+    ),
+    "olmo2": Family("Olmo2", _OLMO, _OLMO_FILE),
+    "olmo3": Family(
+        "Olmo3", _OLMO._replace(windows="by type", rope_by_type=True), _OLMO_FILE._replace(window_period=4)
+    ),
+    "phi3": Family(
+        "Phi3",
+        Layers("all", joined_projections=True, partial_rope=True),
+        Gguf(
+            "phi3", ignored_keys=(*_WINDOW_KEYS,), rope_factors="long and short", derives_head_dim=True, no_nvfp4=_MLP
+        ),
+    ),
+    "ministral3": Family(
+        "Ministral3",
+        Layers("all", query_temperature=True),
+        _LLAMA_FILE._replace(name="mistral3", no_nvfp4=_MLP),
+        wrapper=Wrapper("Mistral3"),
+    ),
     "gemma3_text": Family(
         "Gemma3",
         _GEMMA._replace(norms_add_one=True, query_scalar=True, image_attention="all"),
+        Gguf("gemma3", fixed=_NO_BIAS, sliding_rope_base=True, window_period=6, no_nvfp4=_MLP),
         wrapper=Wrapper("Gemma3", overrides={"final_logit_softcapping": None}),
     ),
     "gemma4_text": Family(
         "Gemma4",
         _GEMMA._replace(shared_keys=True, image_attention="sliding", per_layer_inputs=True, parallel_experts=True),
+        _GEMMA4_FILE,
         program="gemma4:program",
         wrapper=Wrapper("Gemma4"),
     ),
     "gemma4_unified_text": Family(
         "Gemma4Unified",
         _GEMMA._replace(shared_keys=True, image_attention="sliding"),
+        _GEMMA4_FILE,
         program="gemma4:program",
         wrapper=Wrapper("Gemma4Unified"),
     ),
-    "qwen3_5_text": Family("Qwen3_5", _QWEN3_5, program="qwen3_5:program", wrapper=Wrapper("Qwen3_5")),
+    "qwen3_5_text": Family("Qwen3_5", _QWEN3_5, _QWEN3_5_FILE, program="qwen3_5:program", wrapper=Wrapper("Qwen3_5")),
     "qwen3_5_moe_text": Family(
         "Qwen3_5Moe",
         _QWEN3_5._replace(router="gate", shared_expert=True),
+        _QWEN3_5_FILE._replace(
+            name="qwen35moe", keys=_QWEN_EXPERT_KEYS | _SHARED_EXPERT_KEYS, ignored_keys=("feed_forward_length",)
+        ),
         program="qwen3_5:program",
         wrapper=Wrapper("Qwen3_5Moe"),
     ),

@@ -26,9 +26,8 @@ class Layers(NamedTuple):
     per_layer_inputs: bool = False  # a second embedding table may give each layer an input of its own
     parallel_experts: bool = False  # a mixture of experts may run beside the MLP, with its own norms
     delta_rule: bool = False  # "linear_attention" layers are gated delta-rule layers, and attention has an output gate
-    image_attention: Literal["none", "sliding", "all"] = (
-        "none"  # the layers in which an image's tokens all see each other
-    )
+    # The layers in which an image's tokens all see each other.
+    image_attention: Literal["none", "sliding", "all"] = "none"
     multipliers: bool = False  # the config has factors for the embeddings and for each update of the residual stream
     mlp: str = "mlp"  # the layer's attribute for its MLP or its mixture of experts
     router: str | None = None  # the mixture's attribute for its router
@@ -45,11 +44,18 @@ class Gguf(NamedTuple):
     name: str = ""  # `general.architecture`; a family without one is neither written nor read
     keys: Mapping[str, str] = {}  # GGUF keys beyond those that `Layers` implies, with the config's names for them
     fixed: Mapping[str, Any] = {}  # config settings for which llama.cpp has no key, with the values that it assumes
-    llama_rope: bool = False  # RoPE rotates adjacent pairs, not a head's halves, and accepts a factor per frequency
+    ignored_keys: tuple[str, ...] = ()  # other tools write these, and llama.cpp does not apply them
+    paired_rope: bool = False  # RoPE rotates adjacent pairs, not a head's halves
+    # What llama.cpp takes tensors of factors for: any scaling of each frequency, LongRoPE, or frequencies of zero.
+    rope_factors: Literal["none", "any", "long and short", "proportional"] = "none"
+    sliding_rope_base: bool = False  # layers with a window have a RoPE base of their own, and the others' amplitude
+    # By default, all but every nth layer has a window. With 0 none has, and with "listed" a key says which.
+    window_period: int | Literal["listed"] = 0
+    soft_cap: float = 0  # of the logits, if the file names none
     yarn_truncates: bool = True  # the family's published configs round the ends of YaRN's ramp
     derives_head_dim: bool = False  # llama.cpp takes head_dim to be hidden_size / num_attention_heads
     needs_head: bool = False  # the output head is stored even if it is tied
-    mlp_takes_nvfp4: bool = True  # every build of llama.cpp applies the tensor scales of the MLP and the experts
+    no_nvfp4: tuple[str, ...] = ()  # some builds skip the tensor scale of weights with these parts in their names
     mlp_norm_name: str = "ffn_norm"
 
 

@@ -1,9 +1,9 @@
 """A whole language model in one GGUF file, as llama.cpp runs it.
 
 `container` is the file itself, and `blocks` the bytes of a tensor in it. `architectures` has llama.cpp's names for
-tensors, `settings` its keys for a config, `sampling` those for generation, and `vocabulary` those for a tokenizer.
-`writing` and `reading` put these together. They are imported on first use, so that other formats work without the gguf
-package.
+tensors. `settings` has its keys for a config, with the help of `features` and `rope`. `sampling` has those for
+generation, and `vocabulary` and `end_tokens` those for a tokenizer. `writing` and `reading` put these together. They
+are imported on first use, so that other formats work without the gguf package.
 """
 
 import copy
@@ -39,6 +39,14 @@ def read(location: Location, variant: str | None) -> Checkpoint:
     return reading.checkpoint(location)
 
 
+def check_source(location: Location) -> None:
+    """Raise ValueError if config.json names a family that GGUF is not written for. No weight is downloaded."""
+    from mxquant.hf.formats.gguf import language_model
+
+    if not location.is_file:
+        language_model.check_config(location.declaration.config)
+
+
 def write(model: Any, state: dict[str, Tensor], tokenizer: Any) -> Export:
     """The model and its tokenizer as a GGUF file. Raises ValueError if llama.cpp would compute anything else.
 
@@ -64,7 +72,8 @@ def stored_bytes(weight: Tensor, name: str | None = None, model: Any = None) -> 
     """The size of a packed or dense weight in the file. Raises ValueError if GGUF cannot hold it. It may be meta.
 
     With its parameter's name and the model, this also follows the rules for that parameter: a router is float32, some
-    families store a tied head twice, and some weights cannot be NVFP4. It then includes the entries in the header.
+    families store a tied head twice, some weights cannot be NVFP4, and a vision tower takes no space. It then
+    includes the entries in the header.
     """
     from mxquant.hf.formats.gguf import writing
 

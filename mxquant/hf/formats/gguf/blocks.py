@@ -50,6 +50,12 @@ def checked_type(packed: Packed) -> Type:
     return kind
 
 
+def check_input_order(kind: Type, length: int, order: Tensor | None) -> None:
+    """Raise unless the groups of inputs that `order` permutes are whole blocks."""
+    if order is not None and length // len(order) % (size := gguf.GGML_QUANT_SIZES[kind][0]):
+        raise ValueError(f"llama.cpp reorders its heads, so {kind.name} needs a multiple of {size} inputs in each")
+
+
 def fits_q8_0(packed: Packed, is_embedding: bool) -> bool:
     """Whether Q8_0's float16 holds the scales. On the meta device, it is assumed to."""
     if packed.scale.is_meta or not packed.scale.any():

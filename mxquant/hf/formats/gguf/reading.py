@@ -1,9 +1,11 @@
 """From a GGUF file to what a transformers folder would hold: a config, unread tensors and a tokenizer."""
 
 import functools
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +19,9 @@ from mxquant.checkpoint.stored import Stored
 from mxquant.hf.folder.checkpoint import Checkpoint
 from mxquant.hf.folder.location import Location
 from mxquant.hf.folder.names import conversions_for_own_format
-from mxquant.hf.formats.gguf import architectures, blocks, container, sampling, settings, vocabulary
+from mxquant.hf.formats.gguf import architectures, blocks, container, rope, sampling, settings, vocabulary
 from mxquant.hf.formats.gguf.architectures import EMBEDDING, SUPPORTED, Place
-from mxquant.hf.formats.gguf.container import Blob, Metadata
+from mxquant.hf.formats.gguf.container import ARCHITECTURE, Blob, Metadata
 from mxquant.tensor import wrap
 
 # These tensors serve runtimes that quantize activations or the KV cache. The model has no place for them.
@@ -40,7 +42,7 @@ def checkpoint(location: Location) -> Checkpoint:
     location.watch(path)
     metadata, blobs = container.read(path)
     with any_error_in(path):
-        config, tensors = _model(path, metadata, blobs)
+        config, tensors, unused = _model(path, metadata, blobs)
         generation = _own_record(metadata, settings.GENERATION_CONFIG)
         generation = generation or vocabulary.token_ids(metadata) | sampling.from_keys(metadata)
     return Checkpoint(
@@ -54,7 +56,7 @@ def checkpoint(location: Location) -> Checkpoint:
         arrange=conversions_for_own_format,
         load_tokenizer=any_error_in(path)(lambda _: vocabulary.from_keys(metadata)),
         needs_all_tensors=True,  # llama.cpp would use each of them.
-        extras=Extras(metadata, {name: blob for name, blob in blobs.items() if name.endswith(_IGNORED)}),
+        extras=Extras(metadata, unused),
     )
 
 
@@ -66,25 +68,47 @@ def _own_record(metadata: Metadata, key: str) -> dict[str, Any] | None:
         return parse_json(field(metadata, key, str))
 
 
-def _model(path: Path, metadata: Metadata, blobs: dict[str, Blob]) -> tuple[dict[str, Any], dict[str, Stored]]:
-    """The contents of config.json, and the tensors under the model's own names."""
+def _model(
+    path: Path, metadata: Metadata, blobs: dict[str, Blob]
+) -> tuple[dict[str, Any], dict[str, Stored], dict[str, Blob]]:
+    """The contents of config.json, the tensors under the model's own names, and those that do not change its output."""
     own, family = _own_record(metadata, settings.CONFIG), SUPPORTED[settings.model_type(metadata)]
-    left = {name: blob for name, blob in blobs.items() if not name.endswith(_IGNORED)}
-    if EMBEDDING not in left:
+    if EMBEDDING not in blobs:
         raise ValueError(f"it has no {EMBEDDING}")
-    factors = left.pop(settings.ROPE_FACTORS, None)
-    config = settings.from_keys(metadata, left, left[EMBEDDING].shape[0], factors and _values(factors))
-    if (layers := config["num_hidden_layers"]) > len(left):
-        raise ValueError(f"it declares {layers} layers, and has only {len(left)} tensors")
-    dtype, places = _dtype(left.values(), own or {}), architectures.places(family, layers, config["head_dim"])
+    factors = {name: _values(blobs[name]).float() for name in rope.TENSORS if name in blobs}
+    config = settings.from_keys(metadata, blobs, blobs[EMBEDDING].shape[0], factors)
+    unused = {name: blob for name, blob in blobs.items() if _is_unused(name, config, metadata)}
+    left = {name: blob for name, blob in blobs.items() if name not in unused and name not in factors}
+    dtype = _dtype(left.values(), own or {})
+    # A tool may have changed the head or the RoPE factors, and left the keys alone.
+    if own and metadata.get(settings.ROPE_CHECKSUM) in (None, settings.rope_checksum(blobs)):
+        record = own | {"tie_word_embeddings": config["tie_word_embeddings"]}
+    else:
+        record = config | vocabulary.token_ids(metadata) | {"dtype": str(dtype).removeprefix("torch.")}
+    sizes = SimpleNamespace(**config | record | {"num_hidden_layers": config["num_hidden_layers"]})
+    places = {name: _as_stored(place, left) for name, place in architectures.places(family, sizes).items()}
     tensors = {name: _take(path, left, place, dtype) for name, place in places.items() if left.keys() & place.names}
     if left:
         raise ValueError(f"transformers' {family.prefix} has no place for {listing(left)}")
     _check_types(blobs, tensors)
-    # A tool may have changed the head or the RoPE factors, and left the keys alone.
-    if own and metadata.get(settings.ROPE_CHECKSUM) in (None, settings.rope_checksum(blobs)):
-        return own | {"tie_word_embeddings": config["tie_word_embeddings"]}, tensors
-    return config | vocabulary.token_ids(metadata) | {"dtype": str(dtype).removeprefix("torch.")}, tensors
+    return record, tensors, unused
+
+
+def _is_unused(name: str, config: dict[str, Any], metadata: Metadata) -> bool:
+    """Also true in a block for multi-token prediction, and for the keys and values of a layer that reuses others."""
+    layer, layers = architectures.layer_of(name), config["num_hidden_layers"]
+    if layers <= layer < metadata[f"{metadata[ARCHITECTURE]}.block_count"]:
+        return True
+    reuses = layers - config.get("num_kv_shared_layers", 0) <= layer < layers
+    return name.endswith(_IGNORED) or (reuses and bool(re.search(r"\.attn_(k|v|k_norm)\.", name)))
+
+
+def _as_stored(place: Place, blobs: dict[str, Blob]) -> Place:
+    """Other tools may keep transformers' shapes: a gate of one row, and the experts' gate and up rows in one tensor."""
+    if place.unit_dim == 0 and place.names[0] in blobs and len(blobs[place.names[0]].shape) == 2:
+        return place._replace(unit_dim=None)
+    joined = place.names[0].replace(".ffn_gate_exps.", ".ffn_gate_up_exps.")
+    return place._replace(names=[joined]) if joined in blobs and not place.reorder else place
 
 
 def _take(path: Path, left: dict[str, Blob], place: Place, dtype: torch.dtype) -> Stored:
@@ -94,14 +118,18 @@ def _take(path: Path, left: dict[str, Blob], place: Place, dtype: torch.dtype) -
     parts = [left.pop(name) for name in place.names]
     if len({(part.type, part.shape) for part in parts}) > 1:
         raise ValueError(f"{listing(place.names)} differ in type or shape, and transformers joins them")
-    kind, shape = parts[0].type, [1] * place.single_row + list(parts[0].shape)
-    if place.is_weight and len(shape) < 2:
+    kind, shape = parts[0].type, list(parts[0].shape)
+    if len(shape) < -place.row_dim:
         raise ValueError(f"{listing(place.names)} has shape {shape}, and should be a matrix")
     scales = [left.pop(architectures.scale_name(name), None) for name in place.names if kind == Type.NVFP4]
-    shape[-2 if place.is_weight else -1] *= len(parts)
+    shape[place.row_dim] *= len(parts)
+    if place.unit_dim is not None:
+        shape.insert(place.unit_dim, 1)
     if place.transposed:
         shape[-2:] = reversed(shape[-2:])
     format = blocks.PACKED[kind] if place.is_weight and _is_packed(parts[0]) else None
+    if kind in blocks.PACKED:
+        blocks.check_input_order(kind, parts[0].shape[-1], place.input_order)
     read = functools.partial(_read, path, place, parts, scales, dtype)
     return Stored(path, tuple(shape), blocks.DENSE.get(kind, dtype), read, format)
 
@@ -152,12 +180,14 @@ def _read(path: Path, place: Place, parts: list[Blob], scales: list[Blob | None]
     kind = parts[0].type
     with errors_in(path), any_error_in(listing(place.names)):
         if not place.is_weight:
-            x = torch.from_numpy(_joined(place, [_values(part).float().unsqueeze(-1).numpy() for part in parts]))
-            return x.mT if place.single_row else x.squeeze(-1)
+            x = torch.cat([_values(part).float() for part in parts], place.row_dim)
+            x = x.index_select(place.row_dim, torch.cat(place.rows(x.shape[place.row_dim])).argsort())
+            x = place.conversion.from_file(x)
+            return x if place.unit_dim is None else x.unsqueeze(place.unit_dim)
         rows = _joined(place, [part.read() for part in parts])
-        if kind in blocks.PACKED and (packed := blocks.decode(rows, kind)) is not None:
+        if kind in blocks.PACKED and (packed := blocks.decode(place.with_inputs_ordered(rows, True), kind)) is not None:
             if kind == Type.NVFP4:
                 packed = packed._replace(tensor_scale=_tensor_scales(place, parts, scales)).as_rowwise().as_tensorwise()
             return wrap(packed, dtype, -2 if place.transposed else -1)
-        x = blocks.decode_dense(rows, kind)
+        x = place.with_inputs_ordered(blocks.decode_dense(rows, kind), inverse=True)
         return x.mT.contiguous() if place.transposed else x

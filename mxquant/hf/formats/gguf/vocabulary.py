@@ -23,6 +23,7 @@ from transformers.tokenization_utils_base import generate_merges
 
 from mxquant._messages import listing
 from mxquant.checkpoint.records import any_error_in
+from mxquant.hf.formats.gguf import end_tokens
 from mxquant.hf.formats.gguf.container import Metadata, updated
 
 PREFIX = "tokenizer.ggml."
@@ -50,22 +51,15 @@ PRE_TOKENIZERS = {
     "llama-bpe": PreTokenizer((_SPLITS["llama-bpe"],), True, ("llama3", "llama-v3", "falcon3")),
     "dbrx": PreTokenizer((_SPLITS["dbrx"],), aliases=("smaug-bpe",)),
     "qwen2": PreTokenizer((_SPLITS["qwen2"],), aliases=("deepseek-r1-qwen",)),
+    "qwen35": PreTokenizer((_SPLITS["qwen35"],)),
     "tekken": PreTokenizer((_SPLITS["tekken"],), True),
     "gpt-4o": PreTokenizer((_SPLITS["gpt-4o"],), aliases=("llama4",)),
 }
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-# llama.cpp stops generating at the tokens in these roles, and at those with these texts.
-_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_END_TEXTS = (
-    "</s>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|return|>",
-    "<|call|>",
-)
+# llama.cpp hides control tokens from its parsers of thoughts and tool calls, which need these of Gemma 4.
+_PARSED = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
+# If a file's name says Phi-3, llama.cpp drops the whitespace after every added token but these.
+_NAME, _PHI3, _PHI3_UNSTRIPPED = "general.name", "phi-?3", {"<unk>", "<s>", "<|endoftext|>"}
 _CHAT = [{"role": role, "content": "Hello there."} for role in ("user", "assistant", "user")]
 # Finding a tokenizer's keys takes seconds, and a budget checks many recipes. This holds the last inputs and result.
 _LAST_KEYS: weakref.WeakKeyDictionary[Any, tuple[object, object, Metadata]] = weakref.WeakKeyDictionary()
@@ -108,8 +102,8 @@ def _find_keys(tokenizer: Any, size: int, end_ids: list[int], source: Metadata |
     original, templates = _bare(tokenizer), _template_keys(tokenizer.chat_template)
     special = _special_keys(tokenizer, end_ids, size)
     if source and (stored := _stored_tokenizer(source, size)) and _bare(stored).to_str() == original.to_str():
-        metadata = {key: value for key, value in source.items() if key.startswith("tokenizer.")}
-        metadata = updated(metadata, _special_keys(stored, _end_ids(source), size), special)
+        metadata = {key: value for key, value in source.items() if key.startswith(("tokenizer.", _NAME))}
+        metadata = updated(metadata, _special_keys(stored, end_tokens.of_file(source), size), special)
         return updated(metadata, _template_keys(stored.chat_template), templates)
 
     model = json.loads(original.to_str())["model"]
@@ -122,8 +116,25 @@ def _find_keys(tokenizer: Any, size: int, end_ids: list[int], source: Metadata |
     if original.normalizer and original.normalizer.normalize_str("e\u0301").endswith("é"):
         keys[_NFC] = True
     metadata = {PREFIX + key: value for key, value in keys.items()} | special
+    if _strips_as_phi3(original):
+        metadata[_NAME] = "Phi-3"
     _check_tokens(tokenizer, metadata)
     return metadata | templates
+
+
+def _strips_as_phi3(original: Tokenizer) -> bool:
+    added = {token.content: token.rstrip for token in original.get_added_tokens_decoder().values()}
+    is_complete = added.keys() >= {"</s>", *_PHI3_UNSTRIPPED}  # llama.cpp fails without them.
+    return is_complete and all(strips != (text in _PHI3_UNSTRIPPED) for text, strips in added.items())
+
+
+def fitting_name(wanted: str | None, required: str | None) -> str | None:
+    """`wanted` as the file's name, unless llama.cpp would then tokenize otherwise than with `to_keys`' `required`."""
+
+    def effects(name: str | None) -> list[bool]:
+        return [bool(re.search(pattern, str(name).lower())) for pattern in (_PHI3, "modern-bert")]
+
+    return wanted if effects(wanted) == effects(required) else required or "model"
 
 
 def _bare(tokenizer: Any) -> Tokenizer:
@@ -143,11 +154,15 @@ def _stored_tokenizer(metadata: Metadata, size: int) -> Any:
 def _check_tokens(tokenizer: Any, metadata: Metadata) -> None:
     """Raise unless the keys give the tokenizer's ids in plain text, around each added token and in a chat prompt."""
     original, rebuilt = _bare(tokenizer), _backend(metadata)
-    added = [token.content for token in original.get_added_tokens_decoder().values()]
+    known = rebuilt.get_added_tokens_decoder()
+    added = {index: token for index, token in original.get_added_tokens_decoder().items() if index in known}
+    # No key makes a control token swallow the whitespace beside it, so a prompt must have none there.
+    unspaced = {t.content for index, t in added.items() if t.lstrip or t.rstrip != known[index].rstrip}
+    samples = (token.content for token in added.values())
     texts = {
         "in plain text": _probe(),
         "in text with spaces at its ends": " a b ",
-        "around special tokens": "".join(f"a{token}b {token} c{token}{token}\n" for token in added),
+        "around special tokens": "".join(f"a{t}b" if t in unspaced else f"a{t}b {t} c{t}{t}\n" for t in samples),
     }
     results = {place: (original.encode(text), rebuilt.encode(text)) for place, text in texts.items()}
     if prompt := _chat_prompt(tokenizer):
@@ -189,12 +204,14 @@ def _chat_prompt(tokenizer: Any) -> str | None:
 
 def _tokens(original: Tokenizer, size: int, byte_fallback: bool) -> tuple[list[str], list[int]]:
     """Every embedding needs a token, so those that the tokenizer lacks get placeholders."""
-    known = {index: token for token, index in original.get_vocab().items()}
-    if max(known) >= size:
-        beyond = listing(repr(known[index]) for index in sorted(known) if index >= size)
-        raise ValueError(f"the model has {size} embeddings, and none for the tokenizer's {beyond}")
-    added = original.get_added_tokens_decoder()
-    if stripping := [repr(t.content) for t in added.values() if t.lstrip or t.rstrip or t.single_word]:
+    known, added = {index: token for token, index in original.get_vocab().items()}, original.get_added_tokens_decoder()
+    control = {index for index, token in added.items() if token.special}
+    # Gemma 3's text models have no embedding for the image token of their tokenizer.
+    if beyond := [repr(known[index]) for index in sorted(known.keys() - control) if index >= size]:
+        raise ValueError(f"the model has {size} embeddings, and none for the tokenizer's {listing(beyond)}")
+    strips = _strips_as_phi3(original)
+    words = [token for token in added.values() if token.single_word or not token.special]
+    if stripping := [repr(t.content) for t in words if t.lstrip or t.single_word or (t.rstrip and not strips)]:
         raise ValueError(
             f"llama.cpp has no lstrip, rstrip or single_word, which the tokenizer sets for {listing(stripping)}"
         )
@@ -205,7 +222,7 @@ def _tokens(original: Tokenizer, size: int, byte_fallback: bool) -> tuple[list[s
         if byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", known[index]):
             return TokenType.BYTE
         if index in added:
-            return TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
+            return TokenType.CONTROL if index in control and known[index] not in _PARSED else TokenType.USER_DEFINED
         return TokenType.NORMAL
 
     return [known.get(index, f"[PAD{index}]") for index in range(size)], [int(kind(index)) for index in range(size)]
@@ -213,18 +230,12 @@ def _tokens(original: Tokenizer, size: int, byte_fallback: bool) -> tuple[list[s
 
 def _special_keys(tokenizer: Any, end_ids: list[int], size: int) -> Metadata:
     ids = {role: getattr(tokenizer, f"{name}_id") for role, name in _ROLES.items()}
+    if beyond := [_ROLES[role] for role, index in ids.items() if index is not None and index >= size]:
+        raise ValueError(f"the model has {size} embeddings, and none for the tokenizer's {listing(beyond)}")
     ends = [index for index in dict.fromkeys([ids["eos"], *end_ids]) if index is not None and 0 <= index < size]
     if not ends:
         raise ValueError("llama.cpp needs a token that ends the text; set the tokenizer's eos_token")
-    by_text = {index for index in ends if tokenizer.convert_ids_to_tokens(index) in _END_TEXTS}
-    ends[1:] = sorted(ends[1:], key=by_text.__contains__)
-    ends[3:] = [index for index in ends[3:] if index not in by_text]  # The later roles also serve code completion.
-    if unplaced := ends[len(_END_ROLES) :]:
-        raise ValueError(
-            f"llama.cpp takes {len(_END_ROLES)} end tokens, and would not stop at {listing(map(str, unplaced))}; "
-            "remove some from the generation config's eos_token_id"
-        )
-    ids |= dict(zip(_END_ROLES, ends, strict=False))
+    ids |= end_tokens.roles_for(ends, tokenizer.get_vocab())
     # The post-processor decides what is added around a text, whatever `add_bos_token` says.
     sample = _bare(tokenizer).encode("a")
     adds_bos, adds_eos = sample.special_tokens_mask[:1] == [1], sample.special_tokens_mask[-1:] == [1]
@@ -274,12 +285,17 @@ def _template_keys(template: str | dict[str, str] | None) -> Metadata:
 def _backend(metadata: Metadata) -> Tokenizer:
     """The tokenizer that the keys describe."""
     keys = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
-    if (kind := keys.get("model", "none")) not in ("gpt2", "llama"):
-        raise ValueError(f"its tokenizer is {kind!r:.60}, and mxquant reads gpt2 and llama")
+    if (kind := keys.get("model", "none")) not in ("gpt2", "llama", "gemma4"):
+        raise ValueError(f"its tokenizer is {kind!r:.60}, and mxquant reads gpt2, llama and gemma4")
     tokens = [token.encode(errors="surrogateescape").decode(errors="replace") for token in keys["tokens"]]
     vocab = {token: index for index, token in enumerate(tokens)}
+    if kind == "gemma4":  # SentencePiece with a list of merges in place of scores
+        keys |= {"add_space_prefix": False, "add_bos_token": True}
     if kind == "llama":
         merges = generate_merges(vocab, dict(zip(tokens, keys["scores"], strict=True)))
+    else:
+        merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
+    if kind != "gpt2":
         backend, prefixes = Tokenizer(models.BPE(vocab, merges, byte_fallback=True)), keys.get("add_space_prefix", True)
         if scheme := keys.get(_PREPEND_SCHEME) if prefixes else "never":
             backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
@@ -294,7 +310,6 @@ def _backend(metadata: Metadata) -> Tokenizer:
             raise ValueError(
                 f"its pre-tokenizer is {keys.get('pre')!r:.60}, and mxquant has {', '.join(PRE_TOKENIZERS)}"
             )
-        merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
         backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=pre.ignore_merges))
         backend.pre_tokenizer, backend.decoder = pre.build(), decoders.ByteLevel()
         usually_adds_bos = pre.ignore_merges
@@ -302,7 +317,14 @@ def _backend(metadata: Metadata) -> Tokenizer:
         backend.normalizer = normalizers.Sequence([normalizers.NFC(), *filter(None, [backend.normalizer])])
     added = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}  # whether it is special
     types = zip(tokens, keys.get("token_type", ()), strict=False)
-    backend.add_tokens([AddedToken(token, normalized=False, special=added[t]) for token, t in types if t in added])
+    kept = _PHI3_UNSTRIPPED if re.search(_PHI3, str(metadata.get(_NAME)).lower()) else vocab
+    backend.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=added[t], rstrip=token not in kept)
+            for token, t in types
+            if t in added
+        ]
+    )
 
     # Older files leave add_bos_token to llama.cpp, which sets it for SentencePiece, Llama 3 and Tekken.
     adds_bos = keys.get("add_bos_token", usually_adds_bos)
@@ -323,14 +345,6 @@ def from_keys(metadata: Metadata) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
 
 
-def _end_ids(metadata: Metadata) -> list[int]:
-    """The tokens at which llama.cpp stops. Published files leave some of them to be found by their text."""
-    ends = [metadata[key] for role in _END_ROLES if (key := f"{PREFIX}{role}_token_id") in metadata]
-    tokens = zip(metadata.get(f"{PREFIX}tokens", ()), metadata.get(f"{PREFIX}token_type", ()), strict=False)
-    ends += [index for index, (text, kind) in enumerate(tokens) if text in _END_TEXTS and kind != TokenType.NORMAL]
-    return list(dict.fromkeys(ends))
-
-
 def token_ids(metadata: Metadata) -> dict[str, Any]:
     """What config.json would say of a file's special tokens."""
-    return {"bos_token_id": metadata.get(f"{PREFIX}bos_token_id"), "eos_token_id": _end_ids(metadata) or None}
+    return {"bos_token_id": metadata.get(f"{PREFIX}bos_token_id"), "eos_token_id": end_tokens.of_file(metadata) or None}
