@@ -1,5 +1,6 @@
 """Wording that summaries and errors share."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -35,3 +36,11 @@ def format_bytes(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} B"
+
+
+def parse_bytes(text: str) -> int:
+    """The number of bytes in a size such as "100MB" or "1.5 GiB"."""
+    match = re.fullmatch(r"(\d{0,15}\.?\d{1,15}) ?(?:([kmgt])(i?))?b?", text.lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size, such as 100MB, 1.5GB or 900MiB")
+    return round(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from mxquant._messages import format_bytes, listing, type_name
+from mxquant._messages import format_bytes, listing, parse_bytes, type_name
 from mxquant._torch_private import uncompiled
 from mxquant._torchao import FqnToConfig
 from mxquant.accuracy.batches import Batch, as_batches, evaluating
 from mxquant.accuracy.sensitivity import Sensitivity
-from mxquant.config import MXConfig, WeightConfig, is_enlarged, quantize_weight
+from mxquant.config import MXConfig, WeightConfig, as_config, is_enlarged, quantize_weight
 from mxquant.quantize import FilterFn, Target, has_packable_dtypes, model_bytes, plan
 from mxquant.quantize.recipes import recipe_of
 from mxquant.quantize.siblings import sibling_groups
@@ -56,7 +56,7 @@ def choose_formats(
     batches: Iterable[Any],
     *,
     bits: float | None = None,
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
     candidates: Iterable[WeightConfig] | None = None,
     filter_fn: FilterFn | None = None,
 ) -> FqnToConfig:
@@ -86,7 +86,7 @@ def choose_formats(
     """
     if isinstance(candidates, str) or not isinstance(candidates, Iterable | None):
         raise TypeError(f"candidates must be a list of configs, not {type_name(candidates)}")
-    configs = CANDIDATES if candidates is None else tuple(candidates)
+    configs = CANDIDATES if candidates is None else tuple(as_config(each, "candidates") for each in candidates)
     for config in configs:
         if not isinstance(config, WeightConfig):
             raise TypeError(f"each candidate must be an MXConfig or a Float8Config, not {type_name(config)}")
@@ -104,7 +104,7 @@ def choose(
     model: nn.Module,
     load: Callable[[], tuple[nn.Module, Iterable[Any]]],
     bits: float | None,
-    max_bytes: int | None,
+    max_bytes: int | str | None,
     options_for: Callable[[Target], Options],
     destination: Destination = Destination(),  # noqa: B008
     filter_fn: FilterFn | None = None,
@@ -114,12 +114,11 @@ def choose(
     `model` may be on the meta device, and `load` returns it with its values, and the batches. An impossible budget,
     or a model that the destination cannot hold, is refused before that call.
     """
-    picked = packable(model) if filter_fn is None else plan(model, filter_fn).targets
-    targets = {target.fqn: target for target in picked if any(options_for(target))}
+    max_bytes = parse_bytes(max_bytes) if isinstance(max_bytes, str) else max_bytes
+    targets, groups = _grouped(model, options_for, destination, filter_fn)
     if not targets:
         reasons = plan(model, filter_fn, MXFP4).skipped or "none at all"
         raise ValueError(f"the model has no dense weights to choose formats for: {reasons}")
-    groups = [[targets[fqn] for fqn in names] for names in destination.groups(targets)]
     options, refusal = _supported(groups, [options_for(group[0]) for group in groups], destination.check)
     sizes = [
         torch.tensor([sum(_size(target, config, destination) for target in group) for config in some])
@@ -153,6 +152,40 @@ def choose(
                     return best
                 limit -= int(excess)  # The size of a file's header depends on the recipe.
     return smallest
+
+
+def preferred(model: nn.Module, options_for: Callable[[Target], Options], destination: Destination) -> FqnToConfig:
+    """The recipe that gives each weight the first of its options that the destination holds. No values are read."""
+    _, groups = _grouped(model, options_for, destination)
+    options = [options_for(group[0]) for group in groups]
+    recipe = _recipe(groups, [some[0] for some in options])
+    if destination.check is None:
+        return recipe
+    with contextlib.suppress(ValueError):
+        destination.check(recipe)
+        return recipe
+    options, refusal = _supported(groups, options, destination.check)
+    sizes = [sum(target.weight.numel() for target in group) for group in groups]
+    if 2 * sum(size for size, some in zip(sizes, options, strict=True) if not any(some)) > sum(sizes):
+        raise ValueError(refusal)  # Most of the model would stay dense.
+    with contextlib.suppress(ValueError):
+        destination.check(recipe := _recipe(groups, [some[0] for some in options]))
+        return recipe
+    # Readers have rules that span layers too. The last config of each weight is the one that most of them allow.
+    destination.check(recipe := _recipe(groups, [next(filter(None, reversed(some)), None) for some in options]))
+    return recipe
+
+
+def _grouped(
+    model: nn.Module,
+    options_for: Callable[[Target], Options],
+    destination: Destination,
+    filter_fn: FilterFn | None = None,
+) -> tuple[dict[str, Target], list[list[Target]]]:
+    """The weights that have a config among their options: by name, and in the groups that get one format."""
+    picked = packable(model) if filter_fn is None else plan(model, filter_fn).targets
+    targets = {target.fqn: target for target in picked if any(options_for(target))}
+    return targets, [[targets[fqn] for fqn in names] for names in destination.groups(targets)]
 
 
 def _recipe(groups: list[list[Target]], configs: Options) -> FqnToConfig:
@@ -212,6 +245,8 @@ def head_and_embedding(model: Any) -> set[nn.Module]:
     layers = {model.get_output_embeddings()}
     with contextlib.suppress(NotImplementedError):
         layers.add(model.get_input_embeddings())
+    with contextlib.suppress(AttributeError):  # Gemma 3n and 4 have a second, larger table.
+        layers.add(model.get_per_layer_input_embeddings())
     return {layer for layer in layers if isinstance(layer, nn.Embedding | nn.Linear)}
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import mxquant
-from mxquant.formats import BLOCK_SIZES, ELEMENTS, SCALE_RULES
+from mxquant._messages import parse_bytes
+from mxquant.formats import BLOCK_SIZES, FORMAT_AND_ELEMENT_NAMES, SCALE_RULES
 
 _DTYPES = ("float32", "bfloat16", "float16")
 GENERATION_HEAD = "int8"  # Each token reads the whole output head, and 8 bits cost it no visible accuracy.
@@ -42,7 +43,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
 
 
-def _add_format_arguments(parser: argparse.ArgumentParser, head: str = "dense") -> None:
+def _add_format_arguments(parser: argparse.ArgumentParser, head: str = "int8 in a GGUF file, else dense") -> None:
     """A budget, layers to treat apart, and the fields of MXConfig."""
     group = parser.add_argument_group("size")
     budget = group.add_mutually_exclusive_group()
@@ -56,7 +57,7 @@ def _add_format_arguments(parser: argparse.ArgumentParser, head: str = "dense") 
     )
     group.add_argument(
         "--head",
-        choices=(*ELEMENTS, "dense"),
+        choices=(*FORMAT_AND_ELEMENT_NAMES, "dense"),
         metavar="TYPE",
         help=f"the element type of the head and embedding, or dense (default: {head}, or as a budget allows)",
     )
@@ -68,24 +69,34 @@ def _add_format_arguments(parser: argparse.ArgumentParser, head: str = "dense") 
         help="leave layers dense, such as down_proj or 'layers.0.*_proj'; may be repeated",
     )
 
-    group = parser.add_argument_group("format", argument_default=argparse.SUPPRESS)
-    elements = ", ".join(ELEMENTS)
-    group.add_argument("--elem-dtype", choices=ELEMENTS, metavar="TYPE", help=f"{elements} (default: fp4_e2m1)")
+    about = "Any of these names one format for all layers, which is MXFP4 apart from what they change."
+    group = parser.add_argument_group("format", about, argument_default=argparse.SUPPRESS)
+    names = FORMAT_AND_ELEMENT_NAMES
+    group.add_argument("--elem-dtype", choices=names, metavar="TYPE", help=", ".join(names))
     group.add_argument("--block-size", type=int, choices=BLOCK_SIZES, help="default: 32, or 16 with --nvfp4")
     group.add_argument("--scale-rounding", choices=SCALE_RULES, help="default: even; search has the least error")
     group.add_argument(
         "--nvfp4", dest="round_scales_to_power_of_2", action="store_false", help="e4m3 scales, not powers of two"
     )
-    group.add_argument("--activation-dtype", choices=ELEMENTS, metavar="TYPE", help="also quantize each layer's input")
+    group.add_argument("--activation-dtype", choices=names, metavar="TYPE", help="also quantize each layer's input")
     group.add_argument("--hadamard", action="store_true", help="store blocks rotated")
 
 
 def _add_calibration_arguments(parser: argparse.ArgumentParser, text_help: str) -> None:
     group = parser.add_argument_group("calibration")
-    group.add_argument("--gptq", action="store_true", help="choose the rounding from data: slower, far more accurate")
+    gptq = group.add_mutually_exclusive_group()
+    gptq.add_argument(
+        "--gptq",
+        action="store_true",
+        default=None,
+        help="choose the rounding from data; the default for a language model, unless a format option is given",
+    )
+    gptq.add_argument(
+        "--no-gptq", dest="gptq", action="store_false", default=None, help="only round: quick, and far less accurate"
+    )
     group.add_argument("--distill", action="store_true", help="also tune against the dense model: slowest, and best")
     group.add_argument("--text", metavar="FILE", help=f"{text_help} (default: text that the model writes itself)")
-    usual = "default: 16384, or 32768 with --distill"
+    usual = "default: 16 times the hidden size, up to 16384; twice as many with --distill"
     group.add_argument("--calibration-tokens", type=_positive_int, metavar="N", help=usual)
     group.add_argument("--device", help="where to run the model (default: cpu)")
 
@@ -180,7 +191,7 @@ def _bits(text: str) -> float:
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{0,15}\.?\d{1,15}) ?(?:([kmgt])(i?))?b?", text.lower())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 100MB, 1.5GB or 900MiB")
-    return round(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    try:
+        return parse_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

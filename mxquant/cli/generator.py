@@ -21,7 +21,7 @@ from mxquant.cli.arguments import GENERATION_HEAD
 from mxquant.cli.messages import printable
 from mxquant.cli.prompts import Message, PromptTokenizer
 from mxquant.hf.fusing.generation import FusedGenerate
-from mxquant.hf.workflow import SourceModel, check_ids
+from mxquant.hf.workflow import SourceModel, check_ids, config_for_generating
 from mxquant.quantize.summary import bits_per_weight, model_bytes
 
 _LONGEST_DRAFT = 7
@@ -44,13 +44,17 @@ class TextGenerator:
         self.args, self.device, arguments = args, source.device, options.format_options(args)
         if not options.has_budget(args):
             arguments["head"] = args.head or GENERATION_HEAD
-        self.keeps_layers = not options.config_given(args) and source.checkpoint.is_packed
-        if self.keeps_layers:
-            arguments["config"] = FqnToConfig({})
+        if not options.config_given(args):
+            arguments["config"] = FqnToConfig({}) if source.checkpoint.is_packed else config_for_generating(source)
         dtype = args.given_dtype or _fastest_dtype(self.device)
         arguments |= source.location.options  # so that the weights come from the same revision as the tokenizer
         self.model = hf.quantize(
-            args.model, dtype=dtype, device=self.device, trust_remote_code=args.trust_remote_code, **arguments
+            args.model,
+            gptq=False,
+            dtype=dtype,
+            device=self.device,
+            trust_remote_code=args.trust_remote_code,
+            **arguments,
         )
         torch.manual_seed(args.seed)
         if not self.model.can_generate():
@@ -74,8 +78,6 @@ class TextGenerator:
         print(self.fusing, file=sys.stderr)
         if self.model.quantization_summary.chosen_formats:
             print(self.model.quantization_summary.choices(), file=sys.stderr)
-        if not self.keeps_layers:
-            options.print_advice(self.args, "pass --bits 6")
 
     def encode(self, prompt: str | list[Message], name: str) -> list[int]:
         """The prompt's tokens. Raises ValueError if the model cannot take them."""

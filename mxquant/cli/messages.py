@@ -24,14 +24,15 @@ class Messages:
 
     def with_flags(self, text: str) -> str:
         """For example, `format='gguf'` becomes `--format gguf`, and `overwrite=True` becomes `--overwrite`."""
-        flags = {action.dest: action for action in self.parser._actions if action.option_strings}
+        flags = [action for action in self.parser._actions if action.option_strings]
 
         def as_flag(match: re.Match[str]) -> str:
-            if (action := flags.get(match[1])) is None:
-                return match[0]
-            if action.nargs == 0:
-                return action.option_strings[0] if match[2] == repr(action.const) else match[0]
-            return " ".join(filter(None, [action.option_strings[0], match[2].strip("'\"")]))
+            for action in (action for action in flags if action.dest == match[1]):
+                if action.nargs != 0:
+                    return " ".join(filter(None, [action.option_strings[0], match[2].strip("'\"")]))
+                if match[2] == repr(action.const):
+                    return action.option_strings[0]
+            return match[0]
 
         return printable(_ARGUMENT.sub(as_flag, text))
 

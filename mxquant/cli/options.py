@@ -24,7 +24,7 @@ def has_budget(args: argparse.Namespace) -> bool:
 
 def calibrates(args: argparse.Namespace) -> bool:
     """Whether the options need text to run the model on."""
-    return has_budget(args) or getattr(args, "gptq", False) or getattr(args, "distill", False)
+    return has_budget(args) or args.distill or (not config_given(args) if args.gptq is None else args.gptq)
 
 
 def config_given(args: argparse.Namespace) -> bool:
@@ -37,19 +37,14 @@ def format_options(args: argparse.Namespace) -> dict[str, Any]:
     for field, flag in _SET_BY_A_BUDGET.items():
         if has_budget(args) and field in args:
             raise ValueError(f"--bits and --size choose each layer's format themselves; leave out {flag}")
-    config = MXConfig(**{field: getattr(args, field) for field in _CONFIG_FIELDS if field in args})
+    fields = {field: getattr(args, field) for field in _CONFIG_FIELDS if field in args}
+    config = MXConfig(**fields) if fields else None
     return {"config": config, **{name: getattr(args, name) for name in ("bits", "max_bytes", "head", "skip")}}
 
 
 def calibration_options(args: argparse.Namespace) -> dict[str, Any]:
     """The same for the calibration options, apart from the device."""
     return {name: getattr(args, name) for name in ("gptq", "distill", "text", "calibration_tokens")}
-
-
-def print_advice(args: argparse.Namespace, better: str = "add --gptq, or --bits 6") -> None:
-    """After plain rounding to four bits, say on stderr what would do `better`."""
-    if not calibrates(args) and getattr(args, "elem_dtype", "fp4").startswith("fp4"):
-        print(f"Plain 4-bit rounding costs accuracy. For better answers, {better}.", file=sys.stderr)
 
 
 def hide_progress_unless_at_a_terminal() -> None:

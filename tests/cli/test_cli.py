@@ -50,7 +50,7 @@ def mxquant(capsys):
 @pytest.mark.parametrize(
     ("options", "config", "prompt", "bits"),
     [
-        ([], MXConfig(), [3, 5, 6, 4], "4.25"),
+        ([], MXConfig(elem_dtype="int8", scale_rounding="search"), [3, 5, 6, 4], "8.25"),
         (
             ["--raw", "--elem-dtype", "fp6_e2m3", "--hadamard"],
             MXConfig(elem_dtype="fp6_e2m3", hadamard=True),
@@ -94,7 +94,7 @@ def test_the_dtype_suits_the_device(mxquant, folder, oracle, monkeypatch, capabi
 def expected(oracle, folder, ids, count):
     """What the unfused model, with an int8 head, writes after `ids`."""
     model = oracle("transformers").AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    quantize_(model, MXConfig())
+    quantize_(model, MXConfig(elem_dtype="int8", scale_rounding="search"))
     quantize_(model, MXConfig(elem_dtype="int8"), lambda _, fqn: fqn.endswith(("lm_head", "embed_tokens")))
     return model.generate(torch.tensor([ids]), max_new_tokens=count)[0, len(ids) :].tolist()
 
@@ -103,7 +103,7 @@ def test_generate_fuses_packs_the_head_and_takes_a_system_prompt_and_stdin(mxqua
     monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffw1 w2\n"))
     status, out, err = mxquant("generate", folder, "-", "--system", "w7", "--max-new-tokens", 6)
     assert (status, out.split()) == (0, [WORDS[token] for token in expected(oracle, folder, [1, 11, 3, 5, 6, 4], 6)])
-    assert "with 9 weights at 4.67 bits a value\nFused 1 decoder layer\n" in err
+    assert "with 9 weights at 8.25 bits a value\nFused 1 decoder layer\n" in err
 
 
 def test_sizes_are_compared_with_the_checkpoints_dtype(mxquant, folder, oracle, tmp_path):

@@ -45,7 +45,7 @@ def test_quantize_then_generate(source, tmp_path, capsys):
 
 
 def test_nothing_is_overwritten_unasked(source, tmp_path, capsys):
-    assert run("quantize", source, tmp_path) == 0
+    assert run("quantize", source, tmp_path, "--elem-dtype", "mxfp4") == 0
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["format"] == "mxfp4-pack-quantized"
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "chat_template.jinja").write_text("another model's")
@@ -82,7 +82,7 @@ def test_an_interrupted_run_leaves_nothing(source, tmp_path, monkeypatch, number
     monkeypatch.setattr(saving, "_write_weights", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     try:
-        status = run("quantize", source, tmp_path / "out")
+        status = run("quantize", source, tmp_path / "out", "--elem-dtype", "mxfp4")
     except SystemExit as stop:
         status = stop.code
     finally:
@@ -95,7 +95,7 @@ def test_every_format_of_the_table_can_be_asked_for(hf, tmp_path):
     byte_level().save_pretrained(tmp_path / "dense")
     for name in hf.formats.WRITERS:
         format = hf.formats.FORMATS[name]
-        status = cli.main(["quantize", str(tmp_path / "dense"), str(tmp_path / name), "--format", name])
+        status = cli.main(["quantize", str(tmp_path / "dense"), str(tmp_path / name), "--format", name, "--no-gptq"])
         if name == "compressed-tensors":  # It has no layout for these experts.
             assert status == 1
             continue

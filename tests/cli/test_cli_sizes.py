@@ -27,11 +27,10 @@ def quantize(dense, tmp_path, capsys):
 
 
 def test_size_bounds_the_files_and_beats_plain_rounding(quantize, hf, dense, tmp_path):
-    status, out, err = quantize("--size 100kB")
-    assert status == 0 and "Chose " in out and "Plain 4-bit" not in err
+    status, out, _ = quantize("--size 100kB --no-gptq")
+    assert status == 0 and "Chose " in out
     assert 85_000 < sum(file.stat().st_size for file in (tmp_path / "out").glob("*.safetensors")) <= 100_000
-    status, _, err = quantize("", "plain")
-    assert status == 0 and err.endswith("For better answers, add --gptq, or --bits 6.\n")
+    assert quantize("--elem-dtype mxfp4", "plain")[0] == 0
     mixed, plain = hf.load(tmp_path / "out"), hf.load(tmp_path / "plain")
     assert mixed.lm_head.weight is mixed.model.embed_tokens.weight
     batches = [torch.arange(512).view(8, 64)]
@@ -40,23 +39,25 @@ def test_size_bounds_the_files_and_beats_plain_rounding(quantize, hf, dense, tmp
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "gguf"])
 def test_a_budget_chooses_only_what_the_format_holds(quantize, hf, tmp_path, format):
-    status, out, _ = quantize(f"--bits 6 --format {format}")
+    status, out, _ = quantize(f"--bits 6 --no-gptq --format {format}")
     weights = list(packed(hf.load(tmp_path / "out")).values())
     assert status == 0 and f"in the {format} format" in out
     assert len({weight.elem_dtype for weight in weights}) >= 2 and 5 < bits_per_weight(weights) <= 6
 
 
 def test_head_and_skip(quantize, hf, tmp_path):
-    assert quantize(r"--head int8 --skip down_proj --skip layers.0.*_attn --skip re:.*\.1\.mlp\.up_proj")[0] == 0
+    assert (
+        quantize(r"--no-gptq --head int8 --skip down_proj --skip layers.0.*_attn --skip re:.*\.1\.mlp\.up_proj")[0] == 0
+    )
     types = {name.removeprefix("model."): w.elem_dtype for name, w in packed(hf.load(tmp_path / "out")).items()}
     layers = ["0.mlp.gate", "0.mlp.up", "1.mlp.gate", *(f"1.self_attn.{letter}" for letter in "qkvo")]
     assert types == {"embed_tokens.weight": "int8"} | {f"layers.{name}_proj.weight": "fp4_e2m1" for name in layers}
 
 
 def test_distill(quantize, hf, dense, tmp_path):
-    status, out, _ = quantize("--gptq --distill --calibration-tokens 2048")
+    status, out, _ = quantize("--elem-dtype mxfp4 --gptq --distill --calibration-tokens 2048")
     assert status == 0 and "held-out KL divergence" in out and "compressed-tensors" in out
-    assert quantize("", "plain")[0] == 0
+    assert quantize("--elem-dtype mxfp4", "plain")[0] == 0
     batches = [torch.arange(512).view(8, 64)]
     tuned, plain = (compare(hf.load(dense), hf.load(tmp_path / name), batches).kl for name in ("out", "plain"))
     assert tuned < 0.9 * plain
@@ -75,7 +76,7 @@ def test_generate_within_a_budget(dense, capsys):
         ("--bits 5 --nvfp4", "leave out --nvfp4"),
         ("--skip proj", "--skip proj matches no layer"),
         ("--skip re:(", "not a valid regular expression"),
-        ("--calibration-tokens 512 --bits 5", "no effect without --gptq"),
+        ("--calibration-tokens 512 --bits 5 --no-gptq", "no effect without --gptq"),
         ("--distill --elem-dtype fp6_e3m2 --format gguf", "gguf cannot express"),
         ("--bits 5 --hadamard --format compressed-tensors", "compressed-tensors cannot express"),
     ],

@@ -178,12 +178,14 @@ def mxquant(files, capsys, monkeypatch):
 
 
 def test_quantize_with_a_text_and_then_eval(mxquant, hf, oracle, tmp_path):
-    status, out, err = mxquant("quantize dense --gptq --text utf16", tmp_path / "out")
+    status, out, err = mxquant(
+        "quantize dense --elem-dtype mxfp4 --gptq --text utf16 --calibration-tokens 16384", tmp_path / "out"
+    )
     assert status == 0 and "Quantized 7 weights" in out and "compressed-tensors" in out
     assert "Using 1088 tokens, not 16384: utf16 has no more" in err
     dense, expected = hf.load("dense"), hf.load("dense")
     batches = tokens.windows(read_text("text"), make_tokenizer(oracle), 99, 64)
-    gptq_(expected, MXConfig(), batches)
+    gptq_(expected, MXConfig(), [torch.cat(batches)])
     loaded = packed(hf.load(tmp_path / "out"))
     assert len(loaded) == 7 and all(torch.equal(loaded[k].qdata, w.qdata) for k, w in packed(expected).items())
 
@@ -202,7 +204,7 @@ def test_quantize_without_a_text(mxquant, hf, oracle, tmp_path, monkeypatch, lar
     layers = budget.NVFP4 if large else budget.MXINT8
     writer = hf.load("dense", FqnToConfig({"re:.*_proj": layers, "lm_head": budget.MXINT8}))
     hf.fuse_(writer)
-    gptq_(expected, MXConfig(hadamard=True), tokens.sample(writer, make_tokenizer(oracle), 256))
+    gptq_(expected, MXConfig(hadamard=True), [torch.cat(tokens.sample(writer, make_tokenizer(oracle), 256))])
     assert snapshot(hf.load(tmp_path / "out")) == snapshot(expected)
 
 
@@ -212,7 +214,7 @@ def test_eval_quantizes_a_copy(mxquant):
         assert status == 0
         return float(out.split("KL divergence")[1].split()[0]), out.splitlines()[0]
 
-    (plain, _), (calibrated, heading) = kl("--text text"), kl("--text text --gptq")
+    (plain, _), (calibrated, heading) = kl("--text text --elem-dtype mxfp4"), kl("--text text")
     assert calibrated < 0.6 * plain and heading == "Scored on 256 tokens of the second half of text"
     wide, heading = kl("--elem-dtype int8")
     assert wide < 0.1 * plain and heading == "Scored on 256 tokens of text that the model wrote"
@@ -228,7 +230,7 @@ def test_tokens_beyond_the_vocabulary_do_no_harm_unused(mxquant):
         ("quantize dense out --gptq --text short", "short is too short: it has 3 tokens, and at least 512 are needed"),
         ("quantize dense out --gptq --text empty", "empty is too short: it has 0 tokens"),
         ("quantize dense out --gptq --text absent", "No such file or directory: 'absent'"),
-        ("quantize dense out --text text", "--text text has no effect without --gptq"),
+        ("quantize dense out --nvfp4 --text text", "--text text has no effect without --gptq"),
         ("quantize dense out --gptq --hadamard --format compressed-tensors", "compressed-tensors cannot express"),
         ("eval dense --gptq --text short", "the second half of short is too short"),
         ("generate narrow w13", "the prompt gives the token 'w13' with id 16, but the model's vocabulary ends at 15"),

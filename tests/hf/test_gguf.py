@@ -501,10 +501,10 @@ def test_the_command_line(hf, gguf, tokenizer, tmp_path, capsys):
     source, out = tmp_path / "source", tmp_path / "new" / "out.gguf"
     build(config=None, num_hidden_layers=1, mlp_bias=False).save_pretrained(source)
     tokenizer.save_pretrained(source)
-    assert "in the gguf format" in run("quantize", source, out, "--format", "gguf")
+    assert "in the gguf format" in run("quantize", source, out, "--format", "gguf", "--elem-dtype", "mxfp4")
     assert snapshot(hf.load(out)) == snapshot(hf.load(source, MXFP4))
     answer = run("generate", out, "Hello", "--max-new-tokens", 5)
-    assert answer.strip() and answer == run("generate", source, "Hello", "--max-new-tokens", 5)
+    assert answer.strip() and answer == run("generate", source, "Hello", "--max-new-tokens", 5, "--elem-dtype", "mxfp4")
     (text := tmp_path / "text.txt").write_text("\n".join(TEXTS) * 4, encoding="utf-8")
     assert "Scored on" in run("eval", source, out, "--text", text, "--tokens", 64)
 

@@ -229,7 +229,7 @@ def test_the_command_takes_a_choice_for_transformers_default_sentencepiece(hf, l
     tokenizer = sentencepiece(legacy=False, chat_template=start + "{{ messages[0].content }} [/INST]")
     for part in build(config=None, num_hidden_layers=1), tokenizer:
         part.save_pretrained(tmp_path / "dense")
-    command = ["quantize", str(tmp_path / "dense"), str(file := tmp_path / "model.gguf")]
+    command = ["quantize", str(tmp_path / "dense"), str(file := tmp_path / "model.gguf"), "--elem-dtype", "mxfp4"]
     assert cli.main(command) == 1 and "--prefix-space never for a chat model" in capsys.readouterr().err
     assert cli.main([*command, "--prefix-space", "never"]) == 0
     prompt = tokenizer.apply_chat_template(chat := [{"role": "user", "content": "Hello"}], tokenize=False)

@@ -34,7 +34,7 @@ def test_the_experts_of_a_block_get_one_format(hf, oracle, source, tmp_path, nam
     sizes = dict(vocab_size=640, hidden_size=64, intermediate_size=64, moe_intermediate_size=64, num_hidden_layers=2)
     heads = dict(num_attention_heads=2, num_key_value_heads=1, num_local_experts=4, num_experts_per_tok=2)
     dense = cls._from_config(cls.config_class(**sizes, **heads, initializer_range=0.1), dtype=torch.bfloat16)
-    model = hf.quantize(source(dense), bits=bits, format=CT)
+    model = hf.quantize(source(dense), bits=bits, gptq=False, format=CT)
     hf.save(model, tmp_path / "out", CT)
     assert VLLM(tmp_path / "out").load() and len(model.quantization_summary.chosen_formats) > 1
     weights = [weight for name, weight in model.named_parameters() if name.endswith(("_proj", "_proj.weight"))]
@@ -44,15 +44,15 @@ def test_the_experts_of_a_block_get_one_format(hf, oracle, source, tmp_path, nam
 @pytest.mark.slow
 def test_mxfp6_is_a_candidate_for_vllm_and_float16_leaves_nvfp4(hf, source):
     dense = source(tiny(vocab_size=640))
-    assert "MXFP6" in hf.quantize(dense, bits=6.25, format=CT).quantization_summary.chosen_formats
-    model = hf.quantize(dense, bits=4.6, format=CT, dtype="float16")
+    assert "MXFP6" in hf.quantize(dense, bits=6.25, gptq=False, format=CT).quantization_summary.chosen_formats
+    model = hf.quantize(dense, bits=4.6, gptq=False, format=CT, dtype="float16")
     assert model.quantization_summary.chosen_formats.keys() == {"NVFP4"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "bits"), [({"hidden_size": 96}, 5), ({"intermediate_size": 72}, 9)])
 def test_gguf_gets_only_rows_that_it_holds(hf, source, tmp_path, sizes, bits):
-    model = hf.quantize(source(tiny(vocab_size=640, **sizes)), bits=bits, format="gguf")
+    model = hf.quantize(source(tiny(vocab_size=640, **sizes)), bits=bits, gptq=False, format="gguf")
     hf.save(model, tmp_path / "out.gguf")
     assert all(weight.shape[1] % (32 if weight.tensor_scale is None else 64) == 0 for weight in packed(model).values())
     assert len(packed(model)) >= 13
@@ -61,14 +61,14 @@ def test_gguf_gets_only_rows_that_it_holds(hf, source, tmp_path, sizes, bits):
 @pytest.mark.slow
 def test_the_reason_is_given_when_dense_weights_break_the_budget(hf, source):
     with pytest.raises(ValueError, match=r"cannot fit in 5 bits.*stay dense, because gguf cannot express.*down_proj"):
-        hf.quantize(source(tiny(vocab_size=640, intermediate_size=72)), bits=5, format="gguf")
+        hf.quantize(source(tiny(vocab_size=640, intermediate_size=72)), bits=5, gptq=False, format="gguf")
 
 
 @pytest.mark.slow
 def test_a_rule_that_spans_layers_is_kept(hf, source, oracle, tmp_path):
     """Servers cannot load Mamba in MX formats, and transformers takes only one scheme in float32."""
     dense = source(architectures.build(oracle("transformers").MambaForCausalLM, "mamba"))
-    model = hf.quantize(dense, bits=12, format=CT)
+    model = hf.quantize(dense, bits=12, gptq=False, format=CT)
     assert len(model.quantization_summary.chosen_formats) == 1
     assert hf.save(model, tmp_path / "out", CT).format == CT
 
@@ -78,7 +78,7 @@ def test_tensors_that_are_carried_along_count(hf, source, tmp_path, format, max_
     file = source(tiny(vocab_size=640)) / "model.safetensors"
     save_file(load_file(file) | {"mtp.fc.weight": torch.ones(256, 256).bfloat16()}, file, {"format": "pt"})
     save_file({"weight": torch.ones(5000)}, file.with_name("value_head.safetensors"))
-    hf.save(hf.quantize(file.parent, max_bytes=max_bytes, format=format), out := tmp_path / "out", format)
+    hf.save(hf.quantize(file.parent, max_bytes=max_bytes, gptq=False, format=format), out := tmp_path / "out", format)
     assert "mtp.fc.weight" in load_file(out / "model.safetensors") and (out / "value_head.safetensors").exists()
     assert 0.93 * max_bytes < sum(each.stat().st_size for each in out.glob("*.safetensors")) <= max_bytes
 
@@ -86,12 +86,12 @@ def test_tensors_that_are_carried_along_count(hf, source, tmp_path, format, max_
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "max_bytes"), [("llama", 100_000), ("granitemoe", 180_000)])
 def test_a_gguf_file_fits_with_its_tokenizer(hf, source, tmp_path, kind, max_bytes):
-    model = hf.quantize(source(tiny(kind, vocab_size=640)), max_bytes=max_bytes, format="gguf")
+    model = hf.quantize(source(tiny(kind, vocab_size=640)), max_bytes=max_bytes, gptq=False, format="gguf")
     assert 0.95 * max_bytes < hf.save(model, tmp_path / "out.gguf").nbytes <= max_bytes
 
 
 def test_a_budget_above_the_dense_size_still_gives_a_packed_checkpoint(hf, source, tmp_path):
-    model = hf.quantize(source(tiny(vocab_size=640, num_hidden_layers=1)), bits=20, format=CT)
+    model = hf.quantize(source(tiny(vocab_size=640, num_hidden_layers=1)), bits=20, gptq=False, format=CT)
     assert hf.save(model, tmp_path / "out", CT).format == CT and 0 < len(packed(model)) <= 3
 
 

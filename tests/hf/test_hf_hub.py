@@ -52,7 +52,7 @@ def hub(revisions, tmp_path, monkeypatch):
 
 
 def run(*arguments):
-    return cli.main(["quantize", NAME, *map(str, arguments)])
+    return cli.main(["quantize", NAME, "--elem-dtype", "mxfp4", *map(str, arguments)])
 
 
 def revision_of(folder):

@@ -29,7 +29,10 @@ def assert_same_hidden_states(opened, model):
 def test_bare_weights_under_the_config_of_a_language_model(hf, transformers, tmp_path):
     tiny().model.save_pretrained(tmp_path / "dense")
     edit_json(tmp_path / "dense" / "config.json", lambda config: config.update(architectures=["LlamaForCausalLM"]))
-    assert hf.save(hf.quantize(tmp_path / "dense", skip="down_proj"), tmp_path / "out").format == "compressed-tensors"
+    assert (
+        hf.save(hf.quantize(tmp_path / "dense", "mxfp4", skip="down_proj"), tmp_path / "out").format
+        == "compressed-tensors"
+    )
     assert_same_hidden_states(transformers.AutoModel.from_pretrained(tmp_path / "out"), hf.load(tmp_path / "out"))
 
 

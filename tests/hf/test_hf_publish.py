@@ -82,7 +82,7 @@ def save(hf, root, tmp_path):
 @pytest.fixture(params=["files", *(pytest.param(how, marks=pytest.mark.slow) for how in ("save", "new", "command"))])
 def any_save(request, hf, model, save, root):
     def command(folder):
-        cli.main(["quantize", str(root / "dense"), str(folder), "--overwrite"])
+        cli.main(["quantize", str(root / "dense"), str(folder), "--overwrite", "--elem-dtype", "mxfp4"])
 
     if request.param == "new":
         return Save(partial(hf.save, model), save.folder, None)
@@ -183,7 +183,17 @@ def killing(source, target):
 os.replace = killing
 cli.main(sys.argv[1:])
 """
-    command = [sys.executable, "-c", script, "quantize", root / "dense", save.folder, "--overwrite"]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "quantize",
+        root / "dense",
+        save.folder,
+        "--overwrite",
+        "--elem-dtype",
+        "mxfp4",
+    ]
     assert subprocess.run(command, timeout=900).returncode == -signal.SIGKILL
     assert not (save.folder / "config.json").exists()
     assert snapshot(hf.load(save.folder)) == snapshot(tiny()) and save.outcome() == "old"

@@ -22,7 +22,7 @@ def dense(hf, tmp_path_factory):
 @pytest.mark.parametrize(
     ("flags", "arguments"),
     [
-        ("", {}),
+        ("--no-gptq", {"gptq": False}),
         ("--nvfp4 --skip down_proj --head int8", {"config": NVFP4, "skip": "down_proj", "head": "int8"}),
         ("--bits 6 --gptq --calibration-tokens 256", {"bits": 6, "gptq": True, "calibration_tokens": 256}),
     ],
@@ -56,7 +56,7 @@ def test_a_recipe_is_applied_as_quantize_applies_it(hf, dense):
         ({"skip": "attention"}, ValueError, "skip='attention' matches no layer"),
         ({"skip": [torch.nn.Linear]}, TypeError, "skip must be a pattern or a list"),
         ({"skip": None}, TypeError, "skip must be a pattern or a list"),
-        ({"text": "book.txt"}, ValueError, "no effect without gptq=True"),
+        ({"text": "book.txt", "config": NVFP4}, ValueError, "no effect without gptq=True"),
         ({"gptq": True, "calibration_tokens": 0}, ValueError, "not a positive whole number"),
         ({"device": "abacus"}, ValueError, "device='abacus' cannot be used"),
         (

@@ -24,7 +24,7 @@ DRAFT = {
 
 
 def run(*arguments):
-    return cli.main(["quantize", *map(str, arguments)])
+    return cli.main(["quantize", "--elem-dtype", "mxfp4", *map(str, arguments)])
 
 
 def stored(folder):

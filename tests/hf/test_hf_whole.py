@@ -119,7 +119,7 @@ def test_any_folder_survives_with_nothing_lost(
     edit_json(source / "config.json", lambda record: record.update({key: KEYS[key] for key in keys}))
     model = {
         "load": lambda: hf.load(source, MXConfig()),
-        "quantize": lambda: hf.quantize(source),
+        "quantize": lambda: hf.quantize(source, "mxfp4"),
         "copy": lambda: copy.deepcopy(hf.load(source, MXConfig())),
         "from_pretrained": lambda: from_pretrained(source),
         "plugin": lambda: type(tiny()).from_pretrained(source, quantization_config=MXConfig(), use_kernels=False),
@@ -142,7 +142,7 @@ def test_any_folder_survives_with_nothing_lost(
 
 def test_extra_weights_get_an_index_that_keeps_servers_from_loading_them(hf, source, tmp_path):
     fill(source, {"value_head.safetensors": HEAD})
-    assert run("quantize", source, out := tmp_path / "out") == 0
+    assert run("quantize", source, out := tmp_path / "out", "--elem-dtype", "mxfp4") == 0
     assert (out / "value_head.safetensors").read_bytes() == HEAD
     assert set(json.loads((out / INDEX).read_text())["weight_map"].values()) == {"model.safetensors"}
 
@@ -287,7 +287,7 @@ def test_no_way_of_making_the_model_replaces_the_source(hf, source, tmp_path, mo
     loaded, before = hf.load("src", MXConfig()), visible(source)
     dequantize_(rounded := copy.deepcopy(loaded))
     inner = hf.load(".", MXConfig(), subfolder="src"), from_pretrained(tmp_path, subfolder="src")
-    models = [loaded, loaded.model, copy.deepcopy(loaded), from_pretrained("src"), hf.quantize("src"), *inner]
+    models = [loaded, loaded.model, copy.deepcopy(loaded), from_pretrained("src"), hf.quantize("src", "mxfp4"), *inner]
     pickled = pickle.loads(pickle.dumps(loaded))
     monkeypatch.chdir(source)
     for model, saver in itertools.product([*models, pickled], [hf.save, type(loaded).save_pretrained]):
@@ -312,7 +312,7 @@ def test_a_packed_source_is_replaced_only_if_no_dense_weight_is_lost(hf, source,
 @pytest.mark.parametrize("settings", [{"top_p": 0.5}, {"temperature": 0.25, "length_penalty": 2.0}])
 def test_generation_settings_without_effect_are_saved(hf, source, tmp_path, settings):
     edit_json(source / "generation_config.json", lambda record: record.update(settings))
-    assert run("quantize", source, tmp_path / "command") == 0
+    assert run("quantize", source, tmp_path / "command", "--elem-dtype", "mxfp4") == 0
     (model := hf.load(source, MXConfig())).save_pretrained(tmp_path / "theirs")
     model.generation_config.max_new_tokens = 5
     hf.save(model, tmp_path / "changed")

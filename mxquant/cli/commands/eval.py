@@ -33,5 +33,3 @@ def run(args: argparse.Namespace) -> None:
     print(report.table(args.layers), flush=True)
     if args.plot:
         report.plot().savefig(args.plot, dpi=150)
-    if not args.quantized:
-        options.print_advice(args)

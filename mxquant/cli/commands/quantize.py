@@ -27,6 +27,5 @@ def run(args: argparse.Namespace) -> None:
             **options.calibration_options(args),
         )
         print(model.quantization_summary, flush=True)
+        saving["format"] = model.quantization_summary.format
         print(args.with_flags(repr(hf.save(model.cpu(), args.out, **saving))))
-    if model.quantization_summary.weights.quantized:
-        options.print_advice(args)

@@ -24,7 +24,7 @@ from mxquant.quantize import FilterFn
 from mxquant.quantize.siblings import sibling_groups
 from mxquant.tensor import MXTensor
 
-__all__ = ["FORMATS", "WRITERS", "check", "export", "for_destination", "is_file", "open_checkpoint"]
+__all__ = ["FORMATS", "WRITERS", "check", "dry_run", "export", "for_destination", "is_file", "open_checkpoint"]
 
 
 class CheckpointFormat(NamedTuple):
@@ -128,16 +128,23 @@ def check(meta_model: Any, format: str | None, tokenizer: Any = None) -> int:
 
     Returns the most that the files with the weights would take, in bytes.
     """
+    export = dry_run(meta_model, format, tokenizer)
+    return export.nbytes or sum(tensor.nbytes + _header_bytes(name, tensor) for name, tensor in export.tensors.items())
+
+
+def dry_run(meta_model: Any, format: str | None, tokenizer: Any = None) -> Export:
+    """`export` for a model on the meta device."""
     tied = dict(meta_model.named_parameters(remove_duplicate=False)).keys() - dict(meta_model.named_parameters()).keys()
     state = {name: tensor for name, tensor in meta_model.state_dict().items() if name not in tied}
-    export = Export(unloaded_tensors(meta_model) | state, {}, None)  # as in mxquant's format, which holds any model
+    export = Export(unloaded_tensors(meta_model) | state, {}, None, format="mxquant")  # which holds any model
     if format != "mxquant" and any(isinstance(tensor, MXTensor) for tensor in state.values()):
         if format is not None:
             export = _write(meta_model, state, format, tokenizer)
         else:
             with contextlib.suppress(ValueError):
                 export = compressed_models.write(meta_model, state, None, by_default=True)
-    return export.nbytes or sum(tensor.nbytes + _header_bytes(name, tensor) for name, tensor in export.tensors.items())
+                export = export._replace(format="compressed-tensors")
+    return export
 
 
 def _header_bytes(name: str, tensor: Tensor) -> int:

@@ -1,11 +1,15 @@
 """What `mxquant eval` measures: a quantized language model against its dense source."""
 
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from mxquant.accuracy.compare import compare
 from mxquant.accuracy.report import Report
 from mxquant.hf.models.loading import load
+from mxquant.hf.workflow import encoders
 from mxquant.hf.workflow.format_options import FormatOptions
 from mxquant.hf.workflow.quantizing import Calibration, QuantizationSummary, run
 from mxquant.hf.workflow.source import SourceModel
@@ -26,7 +30,7 @@ def evaluate(
     tokens: int,
     *,
     text: str | os.PathLike[str] | None = None,
-    gptq: bool = False,
+    gptq: bool | None = None,
     distill: bool = False,
     calibration_tokens: int | None = None,
     **format_options: Any,
@@ -35,9 +39,10 @@ def evaluate(
 
     If that copy is calibrated, it gets the first half of `text`, and the second half is scored.
     """
-    options, calibration = FormatOptions(**format_options), Calibration.checked(gptq, distill, calibration_tokens)
-    first, scored = None, None if text is None else read_text(text, calibration.tokens + tokens)
-    if scored is not None and calibration.needs_text(options):
+    options = FormatOptions(**format_options)
+    calibration = Calibration.checked(options, gptq, distill, calibration_tokens, text is not None)
+    first, scored = None, None if text is None else read_text(text, (calibration.tokens or 0) + tokens)
+    if scored is not None and not quantized and calibration.needs_text(options):
         first, scored = scored.halves()
     dense, summary = source.dense, None
     if quantized and not SourceModel(quantized).checkpoint.is_packed:
@@ -53,8 +58,12 @@ def evaluate(
         model = run(source, options, calibration, first)
         summary = model.quantization_summary
     # The backward pass that finds the layers' shares needs memory for each token of a batch.
-    rows = [batch | {"input_ids": row} for batch in batches for row in batch["input_ids"].split(1)]
+    rows = [row for batch in batches for row in _rows(batch)]
     count = sum(row["input_ids"].numel() for row in rows)
-    return Evaluation(
-        compare(dense, model, rows), count, scored.name if scored else "text that the model wrote", summary
-    )
+    origin = "the built-in text" if encoders.applies(dense) else "text that the model wrote"
+    return Evaluation(compare(dense, model, rows), count, scored.name if scored else origin, summary)
+
+
+def _rows(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for i in range(len(batch["input_ids"])):
+        yield {name: value[i : i + 1] if isinstance(value, Tensor) else value for name, value in batch.items()}

@@ -2,10 +2,13 @@
 
 import copy
 import functools
+import inspect
 import os
 import re
+import sys
+import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,23 +17,24 @@ import torch
 
 from mxquant._pickling import picklable
 from mxquant._torchao import FqnToConfig
+from mxquant.accuracy.budget import head_and_embedding
 from mxquant.accuracy.distill import DistillSummary, distill_
 from mxquant.accuracy.gptq import gptq_
-from mxquant.formats import format_title
+from mxquant.formats import Format, format_title
 from mxquant.hf import formats
 from mxquant.hf.folder import companions
 from mxquant.hf.folder.location import HUB_OPTIONS
 from mxquant.hf.folder.source import remember
 from mxquant.hf.models.destination import check_destination
-from mxquant.hf.workflow import tokens
+from mxquant.hf.workflow import defaults, encoders, tokens
 from mxquant.hf.workflow.format_options import FormatOptions
 from mxquant.hf.workflow.source import SourceModel
 from mxquant.hf.workflow.text import Text, read_text
-from mxquant.quantize import Summary, quantize_
-from mxquant.quantize.recipes import ConfigOrRecipe
-from mxquant.tensor import MXTensor
+from mxquant.quantize import Summary, model_bytes, plan, quantize_
+from mxquant.quantize.recipes import ConfigOrRecipe, recipe_of
+from mxquant.quantize.summary import summarize
 
-CALIBRATION_TOKENS, DISTILLING_TOKENS = 32 * tokens.WINDOW, 64 * tokens.WINDOW
+_GPTQ_BATCH = 2048  # tokens. Each batch costs Python time for every weight, and larger ones fall out of the cache.
 
 
 @picklable
@@ -40,15 +44,24 @@ class QuantizationSummary:
 
     weights: Summary  # as from `quantize_` or `gptq_`
     distillation: DistillSummary | None
-    chosen_formats: dict[str, int]  # how many weights a budget gave each format; empty without a budget
+    chosen_formats: dict[str, int]  # how many weights got each format; empty if the user named the formats
+    format: str | None = None  # the checkpoint format that they were chosen for, to pass to `hf.save`
 
     def choices(self) -> str:
-        """The line that says which formats a budget chose."""
-        return "Chose " + ", ".join(f"{name} for {count}" for name, count in self.chosen_formats.items())
+        """The line that says which formats were chosen."""
+        return f"Chose {_in_words(self.chosen_formats)}"
 
     def __repr__(self) -> str:
         lines = [repr(summary) for summary in (self.weights, self.distillation) if summary is not None]
         return "\n".join([*lines, self.choices()] if self.chosen_formats else lines)
+
+
+def _counted(formats: Iterable[Format]) -> dict[str, int]:
+    return dict(Counter(map(format_title, formats)).most_common())
+
+
+def _in_words(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} for {count} weight{'' if count == 1 else 's'}" for name, count in counts.items())
 
 
 class Calibration(NamedTuple):
@@ -56,15 +69,20 @@ class Calibration(NamedTuple):
 
     gptq: bool
     distill: bool
-    tokens: int
+    tokens: int | None  # None follows the model's width
+    by_default: bool  # The user did not ask for it, so a model that cannot be calibrated is rounded instead.
 
     @classmethod
-    def checked(cls, gptq: bool, distill: bool, tokens: int | None) -> "Calibration":
+    def checked(
+        cls, options: FormatOptions, gptq: bool | None, distill: bool, tokens: int | None, has_text: bool = False
+    ) -> "Calibration":
+        by_default = gptq is None and not (options.names_formats or distill or has_text or tokens)
+        gptq = not options.names_formats if gptq is None else gptq
         if tokens is not None and not (gptq or distill):
             raise ValueError(f"calibration_tokens={tokens} has no effect without gptq=True; add that, or leave it out")
         if tokens is not None and (type(tokens) is not int or tokens < 1):
             raise ValueError(f"calibration_tokens={tokens!r} is not a positive whole number")
-        return cls(gptq, distill, tokens or (DISTILLING_TOKENS if distill else CALIBRATION_TOKENS))
+        return cls(gptq, distill, tokens, by_default)
 
     def needs_text(self, options: FormatOptions) -> bool:
         return self.gptq or self.distill or options.has_budget
@@ -76,10 +94,10 @@ def quantize(
     *,
     format: str | None = None,
     bits: float | None = None,
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
     head: str | None = None,
     skip: str | Iterable[str] = (),
-    gptq: bool = False,
+    gptq: bool | None = None,
     distill: bool = False,
     text: str | os.PathLike[str] | None = None,
     calibration_tokens: int | None = None,
@@ -93,25 +111,28 @@ def quantize(
 ) -> Any:
     """Load and quantize a transformers model, as `mxquant quantize` does before it saves.
 
-    A budget, `gptq` and `distill` need a causal language model, and no data set: it writes its own calibration text.
+    With no `config`, a causal language model gets NVFP4 wherever `format`'s readers run it, and is calibrated. That
+    needs no data set, since the model writes its own text. Any other model gets eight bits, and needs no calibration.
 
     Args:
         name_or_folder: as for `hf.load`.
-        config: a config or a recipe, as for `quantize_`; by default `MXConfig()`. With a budget, only its
+        config: a config or a recipe, as for `quantize_`, which is applied as it is. With a budget, only its
             `activation_dtype` and `hadamard` may be set.
-        format: the format that `hf.save` will be given. A budget then chooses only what that format holds, and a
-            model that it cannot hold is refused before a weight is read.
+        format: the format that `hf.save` will be given. The default and a budget choose only what that format holds,
+            and a model that it cannot hold is refused before a weight is read.
         bits: a budget. Formats are mixed for the least error at this many bits a weight, head and embedding included.
         max_bytes: the same, for files of weights of this size in all, with the tensors that are carried along. For GGUF
-            it is the size of the file.
+            it is the size of the file. It may be text, such as "100MB".
         head: the element type of the output head and the embedding, or "dense". By default the config or the budget
-            decides.
+            decides; with neither, it is MXINT8 if `format` is "gguf" or "mxquant", and otherwise dense.
         skip: patterns for layers that stay dense: whole parts of a name, such as "down_proj" or "layers.0.*_proj", or
             "re:" and a regular expression.
-        gptq: choose each weight's rounding from data, as `gptq_` does.
+        gptq: choose each weight's rounding from data, as `gptq_` does. By default it is on for a causal language model,
+            unless `config` names the formats.
         distill: also tune against the dense model, as `distill_` does.
         text: the path of a text file to calibrate on, in place of text that the model writes.
-        calibration_tokens: for `gptq` and `distill`; by default 16,384, or 32,768 with `distill`.
+        calibration_tokens: for `gptq` and `distill`; by default 16 for each of the model's hidden features, up to
+            16,384, and twice as many with `distill`.
         dtype: of the weights that stay dense, and of activations; by default the checkpoint's.
         device: where the model is calibrated and returned; by default the CPU.
         trust_remote_code: run the model's own Python code.
@@ -133,15 +154,17 @@ def quantize(
         raise TypeError(f"hf.quantize got an unexpected keyword argument {unknown[0]!r}")
     path = None if destination is None else Path(destination).expanduser()
     options = FormatOptions(config, formats.for_destination(format, path, prefix_space), bits, max_bytes, head, skip)
-    calibration = Calibration.checked(gptq, distill, calibration_tokens)
+    calibration = Calibration.checked(options, gptq, distill, calibration_tokens, text is not None)
     if text is not None and not calibration.needs_text(options):
         raise ValueError(f"text={os.fspath(text)!r} has no effect without gptq=True; add that, or leave it out")
     source = SourceModel(name_or_folder, dtype, device, trust_remote_code, **hub_options)
+    if options.format == "gguf":
+        formats.gguf.check_source(source.location)
     if path is not None:
         check_destination(path, options.format, source.location, overwrite)
     if prefix_space is not None:
         source.tokenizer = formats.gguf.with_prefix_space(source.tokenizer, prefix_space)
-    model = run(source, options, calibration, None if text is None else read_text(text, calibration.tokens))
+    model = run(source, options, calibration, None if text is None else read_text(text, calibration.tokens or 0))
     # A packed folder can still be converted to a file.
     if path is not None and not model.quantization_summary.weights.quantized and not formats.is_file(options.format):
         raise ValueError(f"{source.name} has no dense weights to quantize")
@@ -150,28 +173,76 @@ def quantize(
 
 def run(source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None) -> Any:
     """`quantize`, from checked arguments."""
-    recipe_for = options.recipe
-    if options.has_budget:
-        recipe = _recipe_within_budget(source, options, text)
-        recipe_for = lambda _: recipe  # type: ignore[assignment]  # noqa: E731
-    elif options.format not in (None, "mxquant") and not source.checkpoint.is_packed:
-        _check(source, options.format, options.recipe(_empty(source)))
-    distillation = None
+    recipe, format = _choose(source, options, text)
+    recipe_for = options.recipe if recipe is None else lambda _: recipe
+    model = distillation = None
     if calibration.gptq and not calibration.distill:
-        calibration_batches = source.batches(text, calibration.tokens)
-        # The copy shares the dense weights, and gptq_ replaces them in the copy alone.
-        model = copy.deepcopy(source.dense, {id(weight): weight for weight in source.dense.parameters()})
-        remember(model, source.checkpoint, source.trust_remote_code)
-        weights: Summary = gptq_(model, recipe_for(model), calibration_batches)
-    else:
-        model = source.rounded(recipe_for, options.config).to(source.device)
+        model, weights = _calibrated(source, recipe_for, calibration, text)
+    if model is None:
+        model = source.rounded(recipe_for, options.config if options.names_formats else FqnToConfig({})).to(
+            source.device
+        )
         weights = model.hf_quantizer.summary
     if calibration.distill:  # It rounds every weight as gptq_ does, so running that first would add nothing.
-        distillation = distill_(model, source.dense, source.batches(text, calibration.tokens, length=tokens.WINDOW))
-    counts = Counter(format_title(weight.format) for weight in model.parameters() if isinstance(weight, MXTensor))
-    chosen = dict(counts.most_common()) if options.has_budget else {}
-    model.quantization_summary = QuantizationSummary(weights, distillation, chosen)
+        wanted = calibration.tokens or 2 * tokens.calibration_count(source.dense)
+        distillation = distill_(model, source.dense, source.batches(text, wanted, length=tokens.WINDOW))
+    chosen = {} if options.names_formats else _counted(model.get_parameter(name).format for name in weights.quantized)
+    model.quantization_summary = QuantizationSummary(weights, distillation, chosen, format)
     return model
+
+
+def _choose(source: SourceModel, options: FormatOptions, text: Text | None) -> tuple[FqnToConfig | None, str | None]:
+    """The recipe, or None for `options.recipe`; and the checkpoint format to save in."""
+    if options.has_budget:
+        return _recipe_within_budget(source, options, text), options.format
+    if options.is_default and not encoders.applies(source.empty()):
+        recipe, format = defaults.choose(options, lambda: _empty(source), functools.partial(_check, source))
+        return recipe, options.format if source.checkpoint.is_packed else format  # Its packed weights were not checked.
+    if options.format not in (None, "mxquant") and not source.checkpoint.is_packed:
+        _check(source, options.format, options.recipe(_empty(source)))
+    return None, options.format
+
+
+def _calibrated(
+    source: SourceModel, recipe_for: Callable[[Any], FqnToConfig], calibration: Calibration, text: Text | None
+) -> tuple[Any, Any]:
+    """The model after `gptq_`, and its summary. Both are None if the default calibration does not suit the model."""
+    if calibration.by_default and (source.checkpoint.is_packed or encoders.applies(source.empty())):
+        return None, None
+    # The copy shares the dense weights, and gptq_ replaces them in the copy alone.
+    model = copy.deepcopy(source.dense, {id(weight): weight for weight in source.dense.parameters()})
+    remember(model, source.checkpoint, source.trust_remote_code)
+    recipe, wanted = recipe_for(model), calibration.tokens or tokens.calibration_count(model)
+    if not calibration.by_default:
+        return model, _gptq_(model, recipe, source.batches(text, wanted, batch_tokens=_GPTQ_BATCH))
+    if not (chosen := _counted(target.config.weight_format for target in plan(model, None, recipe).targets)):
+        return None, None
+    print(
+        f"Calibrating {_in_words(chosen)} on {wanted} tokens that the model writes. "
+        "To skip this and lose accuracy, pass --no-gptq (gptq=False in Python).",
+        file=sys.stderr,
+    )
+    try:
+        return model, _gptq_(model, recipe, source.batches(None, wanted, batch_tokens=_GPTQ_BATCH))
+    except (OSError, Warning):
+        raise
+    except Exception as error:  # A model's own code can fail in any way.
+        message = f"the weights are only rounded, since the model could not be calibrated on its own text ({error})"
+        warnings.warn(f"{message}. Pass text= to calibrate on a file", stacklevel=4)
+        return None, None
+
+
+def _gptq_(model: Any, recipe: FqnToConfig, batches: list[dict[str, Any]]) -> Summary:
+    """`gptq_`, but an 8-bit head is only rounded: it gains nothing, and its logits take much time and memory."""
+    chosen, bytes_before, heads = plan(model, None, recipe), model_bytes(model), head_and_embedding(model)
+    in_heads = {target.fqn: target.config for target in chosen.targets if target.module in heads}
+    if all(config.weight_format.element.bits == 8 for config in in_heads.values()):
+        if in_heads:
+            quantize_(model, recipe_of(in_heads))
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            batches = [batch | {"logits_to_keep": 1} for batch in batches]
+    summary = gptq_(model, recipe, batches)
+    return replace(summary, **vars(summarize(model, chosen, bytes_before)))
 
 
 def _recipe_within_budget(source: SourceModel, options: FormatOptions, text: Text | None) -> FqnToConfig:

@@ -17,7 +17,7 @@ from mxquant.hf.formats import open_checkpoint
 from mxquant.hf.fusing import fuse_
 from mxquant.hf.models.loading import load_empty, load_through
 from mxquant.hf.models.packing import Packer
-from mxquant.hf.workflow import tokens
+from mxquant.hf.workflow import encoders, tokens
 from mxquant.hf.workflow.paged import load_paged
 from mxquant.hf.workflow.text import Text
 from mxquant.quantize.recipes import ConfigOrRecipe, recipe_of
@@ -61,19 +61,16 @@ class SourceModel:
 
     @functools.cached_property
     def dense(self) -> Any:
-        """The dense model, which must be a causal language model. On the CPU, only the weights in use take memory."""
+        """The dense model, which must take text. On the CPU, only the weights in use take memory."""
         if self.checkpoint.is_packed:
             raise ValueError(f"{self.name} is already quantized; give the dense model that it was made from")
+        if encoders.applies(empty := self.empty()):
+            encoders.check_takes_text(empty, self.name)
         options = {"dtype": self.dtype, "trust_remote_code": self.trust_remote_code}
         if self.device.type == "cpu":
             model = load_paged(self.location, **options)
         else:
             model = load_through(Packer, self.location, None, None, **options)
-        if not model.can_generate() or model.config.is_encoder_decoder:
-            raise ValueError(
-                f"{self.name} is a {type(model).__name__}, not a causal language model; "
-                "call choose_formats, gptq_, distill_ and compare from Python, with batches of its inputs"
-            )
         return model.to(self.device)
 
     @functools.cached_property
@@ -84,24 +81,36 @@ class SourceModel:
         return tokenizer
 
     def batches(
-        self, text: Text | None, wanted: int, length: int = tokens.SAMPLE_LENGTH, scored: bool = False
+        self,
+        text: Text | None,
+        wanted: int,
+        length: int = tokens.SAMPLE_LENGTH,
+        scored: bool = False,
+        batch_tokens: int = tokens.WINDOW,
     ) -> list[dict[str, Any]]:
         """About `wanted` tokens from `text`, or without it in samples of `length` that the model writes."""
-        dense, tokenizer = self.dense, self.tokenizer
+        dense = self.dense
+        if encoders.applies(dense):
+            return encoders.batches(dense, self.tokenizer, text, wanted, scored)
         if text is None:
+            try:
+                tokenizer = self.tokenizer
+            except ValueError:  # The model can still write, from random first tokens.
+                tokenizer = None
             # Text for scoring is always written in eight bits, so that it favours no four-bit model.
             precise = scored or dense.num_parameters() <= _SMALL_MODEL
             writer = self._writer(budget.MXINT8 if precise else budget.NVFP4)
             ids = tokens.sample(writer, tokenizer, wanted, int(scored), length)
         else:
-            length = tokens.window_length(dense)
+            tokenizer, length = self.tokenizer, tokens.window_length(dense)
             count = max(1, wanted // length)
             ids = tokens.windows(text.content, tokenizer, count, length, text.name)
             tokens.check_ids(torch.cat(ids), dense, tokenizer, text.name)
             if len(ids) < count:
                 message = f"Using {len(ids) * length} tokens, not {count * length}: {text.name} has no more"
                 warnings.warn(message, stacklevel=2)
-        return [{"input_ids": batch, "use_cache": False} for batch in ids]
+        rows = torch.cat(ids)
+        return [{"input_ids": some, "use_cache": False} for some in rows.split(max(1, batch_tokens // rows.shape[1]))]
 
     def _writer(self, config: MXConfig) -> Any:
         """A packed and fused copy of the model, which writes text faster and in less memory than the dense one."""

@@ -15,47 +15,55 @@ from mxquant.accuracy.batches import evaluating, overriding
 
 WINDOW = 512
 FEWEST_TOKENS = 512
+_TOKENS_A_FEATURE, _MOST_TOKENS = 16, 16384
 SAMPLE_LENGTH = 256  # Twice as many samples of half a window are more varied, and cheaper to draw.
 # Choosing formats needs little text, of every kind: one short sample from each opening and question below.
-CHOOSING_TOKENS, CHOOSING_LENGTH = 40 * 48, 48
+CHOOSING_TOKENS, CHOOSING_LENGTH = 46 * 48, 48
 
 # A tokenizer needs about 100 bytes for each character, so it gets pieces of this size, which end before a space.
 _PIECE = re.compile(r".{1,32768}[^ ]{0,256}", re.DOTALL)
 
 # Samples start from many kinds of text, since a model that is calibrated on one kind gets worse on the others.
+# A third of them are code, which has the most tokens that prose lacks.
 _OPENINGS = (
     "The history of the city begins in the year",
-    "import os\nimport sys\n\n\ndef ",
+    "import os\nimport sys\n\n\ndef _",
     "She opened the door and saw that the room was",
+    '    def close(self, force=False):\n        """Release the',
     "Question: What is the difference between a virus and",
-    "#include <stdio.h>\n#include <stdlib.h>\n",
+    "#include <stdio.h>\n#include <stdlib.h>\n\nstatic int",
     "WASHINGTON - Officials said on Tuesday that the new",
+    "        except OSError as error:\n            if",
     "Theorem 2. Let f be a continuous function on",
-    "    def __init__(self, name, value=None):\n",
-    "The album was released in 1997 and reached number",
-    "User: Can you help me write a letter to",
-    "function render(items) {\n  const result =",
+    "Released in 1997, the album reached number",
+    "# This loop keeps the invariant that every item before\n# the",
     "Abstract. We measured the effect of temperature on",
     "He was born in a small village in the north",
-    "        if not isinstance(data, dict):\n",
+    "            raise ValueError(msg % name)\n        return self._",
     "To solve this problem, first multiply 12 by",
     "La ville est connue pour son histoire et",
-    "The species is found in forests and rivers of",
-    'class Parser:\n    """Read the tokens of a',
+    "function render(items) {\n  const result =",
+    "This species is found in forests and rivers of",
+    'def merge(first, second, key=None):\n    """Return the two sequences as one.\n\n    >>>',
     "I have been thinking a lot lately about why my",
-    "## Installation\n\nTo install the package, run",
     "During the war, the army advanced towards the",
+    "    while lo < hi:\n        mid = (lo + hi) // 2\n",
+    "## Installation\n\nTo install the package, run",
+    "In the second half of the season, the team",
+    'class Parser:\n    """Read the tokens of a',
+    "Critics gave the film mixed reviews, and",
     "public static void main(String[] args) {\n",
     "Ingredients:\n- 2 cups of flour\n-",
     "The court held that the contract was not valid because",
-    "In the second half of the season, the team",
-    "for i in range(len(values)):\n    ",
+    "        if not isinstance(data, dict):\n",
     "Die Geschichte der Stadt beginnt im Jahr",
     "The company reported that its revenue for the quarter",
-    "The film received mixed reviews from critics, who",
     '{\n  "name": "example",\n  "version":',
     '"I don\'t know," he said. "Maybe we',
     "Patients with the disease are usually treated with a",
+    "SELECT name, COUNT(*) FROM orders",
+    "User: Can you help me write a letter to",
+    "这座城市的历史可以追溯到",
 )
 _QUESTIONS = (
     "Why is the sky blue?",
@@ -70,6 +78,12 @@ _QUESTIONS = (
 # The KV cache for sampling may take about as much memory as calibrating on those tokens will, within these bounds.
 _CACHE_BYTES_A_TOKEN, _LEAST_CACHE_BYTES, _CACHE_BYTES = 1 << 14, 48 << 20, 256 << 20
 _FEWEST_ROWS, _MOST_ROWS = 4, 64
+
+
+def calibration_count(model: Any) -> int:
+    """How many tokens to calibrate on. A Hessian needs several for each input, and an MLP has the most inputs."""
+    width = getattr(model.config.get_text_config(), "hidden_size", None) or _MOST_TOKENS
+    return min(_MOST_TOKENS, max(2 * WINDOW, _TOKENS_A_FEATURE * width // WINDOW * WINDOW))
 
 
 def window_length(model: Any, wanted: int = WINDOW) -> int:
@@ -120,13 +134,19 @@ def _start(tokenizer: Any) -> list[int]:
 
 
 def _prompts(tokenizer: Any) -> list[list[int]]:
-    """The tokens that start the samples. If the model has a chat template, every fifth start is a user's question."""
+    """The tokens that start the samples. If the model has a chat template, every sixth start is a user's question."""
     prompts = [_start(tokenizer) + tokenizer(text, add_special_tokens=False)["input_ids"] for text in _OPENINGS]
     for number, question in enumerate(_QUESTIONS if tokenizer.chat_template else ()):
         messages = [{"role": "user", "content": question}]
         chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
-        prompts.insert(5 * number + 2, chat["input_ids"])
+        prompts.insert(6 * number + 2, chat["input_ids"])
     return prompts
+
+
+def _random_prompts(model: Any, count: int, generator: torch.Generator) -> list[list[int]]:
+    size, first = vocabulary(model) or 1, model.generation_config.bos_token_id
+    start = [first] if first is not None and 0 <= first < size else []
+    return [[*start, token] for token in torch.randint(size, (count,), generator=generator).tolist()]
 
 
 def _rows_at_once(model: Any, length: int, tokens: int) -> int:
@@ -140,11 +160,15 @@ def _rows_at_once(model: Any, length: int, tokens: int) -> int:
 
 
 def sample(model: Any, tokenizer: Any, tokens: int, seed: int = 0, length: int = SAMPLE_LENGTH) -> list[Tensor]:
-    """About `tokens` tokens of varied text that a causal language model writes itself, as batches of ids."""
-    length, prompts = window_length(model, length), _prompts(tokenizer)
-    rows = [torch.tensor(prompts[i % len(prompts)][: length // 2]) for i in range(max(1, tokens // length))]
+    """About `tokens` tokens of varied text that a causal language model writes itself, as batches of ids.
+
+    If `tokenizer` is None, each sample starts from a random token.
+    """
+    length, generator, samples = window_length(model, length), torch.Generator().manual_seed(seed), []
+    count = max(1, tokens // length)
+    prompts = _random_prompts(model, count, generator) if tokenizer is None else _prompts(tokenizer)
+    rows = [torch.tensor(prompts[i % len(prompts)][: length // 2]) for i in range(count)]
     check_ids(torch.cat(rows), model, tokenizer, "the text that starts the samples")
-    generator, samples = torch.Generator().manual_seed(seed), []
 
     def draw(ids: Tensor, scores: Tensor) -> Tensor:
         """Scores whose first maximum is a sampled token. torch.multinomial takes as long as a small model does."""
@@ -159,7 +183,7 @@ def sample(model: Any, tokenizer: Any, tokens: int, seed: int = 0, length: int =
         rows.sort(key=len)  # Prompts of like lengths need little padding.
         parts = [rows[i * len(rows) // count : (i + 1) * len(rows) // count] for i in range(count)]
         total = sum(len(part) * (length - len(part[0])) for part in parts)
-        with tqdm(total=total, desc="Sampling", unit="token", disable=None) as progress:
+        with tqdm(total=total, desc="Writing text", unit="token", disable=None) as progress:
             for part in parts:
                 padded = pad_sequence(part, batch_first=True, padding_value=-1, padding_side="left").to(model.device)
                 settings.min_new_tokens = settings.max_new_tokens = length - len(part[0])
