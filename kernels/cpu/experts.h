@@ -1,8 +1,7 @@
 // Stacks of matrices, and the mixture of experts that routes tokens through them.
 #pragma once
 
-#include "elementwise.h"
-#include "linear.h"
+#include "projections.h"
 
 // Matrix `index` of a stack.
 mxq_matrix matrix_at(mxq_matrix stack, int64_t index) {
@@ -52,11 +51,6 @@ int32_t grouped_linear(const mxq_context& context, const Linear& call, const mxq
                          static_cast<uint8_t*>(call.out) + row * call.outputs * size, rows, call.dtype});
         });
   });
-}
-
-MXQ_INLINE int32_t project(const mxq_context& context, const mxq_matrix& matrix, const float* x, float* out,
-                           int64_t rows) {
-  return linear(context, {matrix, x, out, rows, MXQ_FLOAT32});
 }
 
 struct Choice {

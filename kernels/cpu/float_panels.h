@@ -2,8 +2,7 @@
 // linear_panels.h describes the members.
 #pragma once
 
-#include "activations.h"
-#include "dequantize.h"
+#include "product.h"
 
 constexpr int kPanelWidth = kTileVectors * kLanes;
 
@@ -48,11 +47,7 @@ class FloatPanels {
   };
 
   FloatPanels(const Linear& call, const Blocks& b, ActivationFormat)
-      : call_(call),
-        b_(b),
-        decoder_(b, call.weight.tensor_scale),
-        depth_(b.per_row * b.size),
-        x_(call.rows * pitch()) {}
+      : depth_(b.per_row * b.size), x_(call.rows * pitch()) {}
 
   bool allocated() const { return x_; }
   int64_t staged_length() const { return pitch(); }
@@ -62,17 +57,19 @@ class FloatPanels {
     return true;
   }
 
-  void pack(Panel& panel, int64_t output, int width, int64_t start, int depth) const {
+  void pack(Panel& panel, const Weights& weights, int64_t output, int width, int64_t start, int depth) const {
+    const Linear& call = weights.call;
     if (width < kPanelWidth) memset(&panel, 0, sizeof panel);
     for (int n = 0; n < width; n += kLanes) {
       const int rows = lesser(kLanes, width - n);
-      if (!call_.dense.data) {
-        decode_transposed(decoder_, b_, false, output + n, rows, start, depth, panel.weights[0] + n, kPanelWidth);
+      if (!call.dense.data) {
+        decode_transposed(Decoder(weights.b, call.weight.tensor_scale), weights.b, false, output + n, rows, start,
+                          depth, panel.weights[0] + n, kPanelWidth);
         continue;
       }
       alignas(64) float staged[kChunk];
       for (int j = 0; j < rows; ++j)
-        stage(call_.dense, (output + n + j) * call_.inputs + start, call_.inputs - start, staged + j * depth, depth);
+        stage(call.dense, (output + n + j) * call.inputs + start, call.inputs - start, staged + j * depth, depth);
       store_transposed(staged, rows, depth, depth, panel.weights[0] + n, kPanelWidth);
     }
   }
@@ -88,9 +85,6 @@ class FloatPanels {
   // A cache line more than a row, since rows that lie a power of two apart evict each other.
   MXQ_INLINE int64_t pitch() const { return depth_ + 16; }
 
-  const Linear& call_;
-  const Blocks& b_;
-  const Decoder decoder_;
   const int64_t depth_;
   const Scratch<float> x_;
 };

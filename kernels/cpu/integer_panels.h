@@ -20,14 +20,14 @@ class IntegerPanels : public IntegerActivations<kArithmetic, kGroup> {
     } groups[kDepth / kGroup];
   };
 
-  IntegerPanels(const Linear& call, const Blocks& b, ActivationFormat rounding)
-      : X(call, b, rounding), weights_(call, b), element_(b.format.element) {}
+  using X::X;
 
-  void pack(Panel& panel, int64_t output, int width, int64_t start, int depth) const {
+  void pack(Panel& panel, const Weights& weights, int64_t output, int width, int64_t start, int depth) const {
     if (width < kPanelWidth) memset(&panel, 0, sizeof panel);
-    with_constant<kElementCount>(element_, [&](auto e) {
+    with_constant<kElementCount>(weights.b.format.element, [&](auto e) {
       if constexpr (ByteCoding(element(e)).is_integer && (kArithmetic == kWords || fits_dot8(e))) {
-        for (int v = 0; v * kLanes < width; ++v) pack_vector<e>(panel, v, output + v * kLanes, start, depth);
+        for (int v = 0; v * kLanes < width; ++v)
+          pack_vector<e>(panel, weights.reader, v, output + v * kLanes, start, depth);
       }
     });
   }
@@ -49,7 +49,7 @@ class IntegerPanels : public IntegerActivations<kArithmetic, kGroup> {
 
  private:
   template <int kElement>
-  void pack_vector(Panel& panel, int v, int64_t output, int64_t start, int depth) const {
+  static void pack_vector(Panel& panel, const WeightReader& reader, int v, int64_t output, int64_t start, int depth) {
     const auto store_part = [&](const WeightPart<kGroup>& w) MXQ_LAMBDA {
       auto* const groups = panel.groups + (w.step * kStep + w.part * 32 - start) / kGroup;
       unroll<8 * X::kPlanes>([&](auto i) MXQ_LAMBDA {
@@ -58,9 +58,6 @@ class IntegerPanels : public IntegerActivations<kArithmetic, kGroup> {
       });
       for (int g = 0; g < X::kGroups; ++g) groups[g].factors[v] = w.factors[g][0];
     };
-    weights_.for_each_part<kElement, kGroup, 1, false>(output, start, start + depth, store_part);
+    reader.for_each_part<kElement, kGroup, 1, false>(output, start, start + depth, store_part);
   }
-
-  const WeightReader weights_;
-  const int32_t element_;
 };

@@ -62,6 +62,12 @@ int32_t run_tasks(const mxq_context& context, int64_t count, int64_t grain, Task
 // Runs program(state) while the context's other threads stand by for the loops that it passes to run_tasks; see team.h.
 int32_t run_team(const mxq_context& context, int32_t (*program)(const void*), const void* state);
 
+// Something for a team's members to do while they wait. It is called with step 0, 1 and so on, until it returns false.
+using IdleTask = bool (*)(const void* state, int member, int members, int step);
+
+// Sets the idle task of such a program. It must be the same function each time, and `state` must outlive the team.
+void when_idle(IdleTask task, const void* state);
+
 // The number of threads, for such a program.
 int team_size();
 

@@ -34,18 +34,17 @@ int32_t multiply_packed(const Product& product) {
   }
 }
 
-int32_t linear(const mxq_context& context, const Linear& call) {
-  static constexpr mxq_format kDenseBlocks = {kInt8, 16, MXQ_SCALE_E8M0, 0, 0, 0, 0, 0, 0};  // pads dense rows to 16
-  const Blocks b(call.dense.data ? mxq_packed{&kDenseBlocks, nullptr, nullptr, nullptr} : call.weight, call.outputs,
-                 call.inputs);
+// The matrices must have the same inputs and formats.
+int32_t multiply_together(const mxq_context& context, const Projection* calls, int count) {
+  const Linear& call = calls[0];
+  const Blocks b(Weights::packed(call), call.outputs, call.inputs);
   const mxq_format* const a = call.activations;
-  if (call.rows == 0 || call.outputs == 0) return MXQ_OK;
+  if (call.rows == 0) return MXQ_OK;
   if (b.format.interleaved || call.inputs == 0) return MXQ_NOT_FUSED;
   if (a && (a->scale_type == MXQ_SCALE_ROW || a->scale_rule >= MXQ_STOCHASTIC || a->interleaved || a->reciprocal ||
             a->rowwise || a->block_size != b.size || a->hadamard != b.format.hadamard))
     return MXQ_NOT_FUSED;
-  expect_writes(call.out, call.rows * call.outputs * size_of(call.dtype));
-  Product product = {context, call, b, {a, 1}};
+  Product product = {context, calls, count, call, b, {a, 1}};
   if (a && a->scale_type == MXQ_SCALE_E4M3) {
     const mxq_dense x = {const_cast<void*>(call.x), call.rows, call.inputs, 1, call.dtype};
     const Blocks blocks({a, nullptr, nullptr, nullptr}, call.rows, call.inputs);
@@ -63,6 +62,12 @@ int32_t linear(const mxq_context& context, const Linear& call) {
                         [&](auto zero) { return multiply_streaming<DenseStream<decltype(zero)>>(product); });
   }
   return status == MXQ_NOT_FUSED ? multiply_panels<FloatPanels>(product) : status;
+}
+
+int32_t linear(const mxq_context& context, const Linear& call) {
+  const Projection projection = {call};
+  expect_writes(call.out, call.rows * call.outputs * size_of(call.dtype));
+  return call.outputs ? multiply_together(context, &projection, 1) : MXQ_OK;
 }
 
 // `linear` for a caller outside any team. In a team, the threads start once for all of its loops, and each takes

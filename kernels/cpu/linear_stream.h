@@ -1,5 +1,5 @@
 // The matmul's paths for a few rows of activations, as in decoding. Each weight is read and decoded once, and meets all
-// rows while it is in registers. multiply(output, totals) gives kVectors vectors of outputs for each row.
+// rows while it is in registers. multiply() gives kVectors vectors of outputs for each row.
 #pragma once
 
 #include "float_activations.h"
@@ -14,33 +14,34 @@ class PackedStream : public X {
  public:
   static constexpr int kVectors = X::kMostVectors;
 
-  PackedStream(const Linear& call, const Blocks& b, ActivationFormat rounding)
-      : X(call, b, rounding), b_(b), weights_(call, b), outputs_(call.outputs) {}
+  using X::X;
 
-  void multiply(int64_t output, F32 (*totals)[kVectors]) const {
+  __attribute__((noinline)) void multiply(const Weights& weights, int64_t output, F32 (*totals)[kVectors]) const {
     if (this->rows_ == 1) {
-      for (int v = 0, count = opaque(kVectors); v < count && output + v * kLanes < outputs_; ++v) {
+      for (int v = 0, count = opaque(kVectors); v < count && output + v * kLanes < weights.call.outputs; ++v) {
         typename X::template Sums<1> sums[1] = {};
-        add_products<true, 1>(output + v * kLanes, sums);
+        add_products<true, 1>(weights, output + v * kLanes, sums);
         totals[0][v] = X::total(sums[0], 0);
       }
       return;
     }
     typename X::template Sums<kVectors> sums[kMostStreamRows];
     memset(sums, 0, this->rows_ * sizeof sums[0]);
-    add_products<false, kVectors>(output, sums);
+    add_products<false, kVectors>(weights, output, sums);
     for (int i = 0; i < this->rows_ * kVectors; ++i)
       totals[i / kVectors][i % kVectors] = X::total(sums[i / kVectors], i % kVectors);
   }
 
  private:
   template <bool kOneRow, int kCount>
-  MXQ_INLINE void add_products(int64_t output, typename X::template Sums<kCount>* sums) const {
+  MXQ_INLINE void add_products(const Weights& weights, int64_t output, typename X::template Sums<kCount>* sums) const {
     constexpr int kRows = X::kMostRows, kWidth = kCount * kLanes, kPartBytes = kWidth * 4 * element(kElement).bits();
-    const int rows = kOneRow ? 1 : this->rows_, shift = b_.shift;
+    const Blocks& b = weights.b;
+    const int rows = kOneRow ? 1 : this->rows_, shift = b.shift;
     const typename X::Step* const first_step = X::at(0);
-    const uint8_t *const data = b_.data, *const scales = b_.scales;
-    const int64_t next_block = (output + kWidth) * b_.per_row, next_byte = next_block * b_.payload;
+    const uint8_t *const data = b.data, *const scales = b.scales;
+    const int64_t next_block = (output + kWidth < weights.call.outputs ? output + kWidth : output) * b.per_row,
+                  next_byte = next_block * b.payload;
     const auto add_part = [&](const WeightPart<kGroup, kCount>& part) MXQ_LAMBDA {
       // No hardware prefetcher follows so many rows side by side, so the next ones are fetched in order meanwhile. A
       // core may drop a prefetch: on Zen 5, asking for each line twice, a page apart, reads 5% more bytes a second.
@@ -58,12 +59,8 @@ class PackedStream : public X {
         for (int row = 0; row + kRows <= rows; row += kRows) X::template add_part<kRows>(sums + row, x + row, w);
       }
     };
-    weights_.for_each_part<kElement, kGroup, kCount, kOneRow>(output, 0, b_.padded(), add_part);
+    weights.reader.for_each_part<kElement, kGroup, kCount, kOneRow>(output, 0, b.padded(), add_part);
   }
-
-  const Blocks& b_;
-  const WeightReader weights_;
-  const int64_t outputs_;
 };
 
 // For a dense weight of type T, which is read in order.
@@ -76,6 +73,8 @@ class DenseStream {
   DenseStream(const Linear& call, const Blocks&, ActivationFormat) : call_(call), x_(call.rows * staged_length()) {}
 
   bool allocated() const { return x_; }
+  int64_t bytes() const { return call_.rows * staged_length() * sizeof(float); }
+  const void* data() const { return x_; }
   int64_t staged_length() const { return round_up(call_.inputs, 4 * kLanes); }
 
   bool prepare(int64_t first, int64_t rows, const float* staged) const {
@@ -83,11 +82,11 @@ class DenseStream {
     return true;
   }
 
-  void multiply(int64_t output, F32 (*totals)[1]) const {
+  void multiply(const Weights& weights, int64_t output, F32 (*totals)[1]) const {
     const int64_t length = call_.inputs;
     F32 sums[kMostDenseStreamRows][kLanes] = {};
-    for (int n = 0; n < lesser<int64_t>(kLanes, call_.outputs - output); ++n) {
-      const T* const w = static_cast<const T*>(call_.dense.data) + (output + n) * length;
+    for (int n = 0; n < lesser<int64_t>(kLanes, weights.call.outputs - output); ++n) {
+      const T* const w = static_cast<const T*>(weights.call.dense.data) + (output + n) * length;
       for (int row = 0; row < call_.rows; ++row) sums[row][n] = dot(w, x_ + row * staged_length(), length);
     }
     for (int row = 0; row < call_.rows; ++row) totals[row][0] = sum_each(sums[row]);
@@ -117,10 +116,22 @@ int32_t multiply_streaming(const Product& product) {
   const Path path(call, product.b, product.rounding);
   MXQ_TRY(prepare_activations(product, path));
   constexpr int kWidth = Path::kVectors * kLanes;
-  return for_each(product.context, ceil_div(call.outputs, kWidth), kWidth * call.inputs / 4, [&](int64_t task) {
-    const int64_t output = task * kWidth;
-    F32 sums[kMostStreamRows][Path::kVectors];
-    path.multiply(output, sums);
-    write_outputs(call, 0, call.rows, output, lesser<int64_t>(kWidth, call.outputs - output), sums, kWidth);
-  });
+  const int64_t cost = product.task_outputs(kWidth) * call.inputs / 4;
+  // The leader has just written all that a task reads. Asking for it at once saves waiting for one line after another.
+  const auto multiply = [&product, &path, calls = product.calls, count = product.count, x = path.data(),
+                         x_bytes = lesser<int64_t>(path.bytes(), 8192)](int64_t begin, int64_t end) {
+    prefetch_all(&product, sizeof product), prefetch_all(calls, count * sizeof *calls), prefetch_all(&path, 64);
+    prefetch_all(x, x_bytes);
+    for (int64_t column = begin; column < end; ++column) {
+      product.for_each_matrix(column, kWidth, [&](const Weights& weights, int64_t output, int width) MXQ_LAMBDA {
+        const Projection& call = weights.call;
+        expect_outputs(call, 0, call.rows, output, width);
+        F32 sums[kMostStreamRows][Path::kVectors];
+        path.multiply(weights, output, sums);
+        write_outputs(call, 0, call.rows, output, width, sums, kWidth);
+      });
+    }
+    return MXQ_OK;
+  };
+  return parallel(product.context, product.columns(kWidth), cost, multiply);
 }

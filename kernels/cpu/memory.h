@@ -99,6 +99,19 @@ MXQ_INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + bytes), 0, kLocality);
 }
 
+MXQ_INLINE void prefetch_all(const void* base, int64_t bytes) {
+  for (int64_t i = -int64_t(uintptr_t(base) % 64); i < bytes; i += 64) prefetch(base, i);
+}
+
+// Starts taking a cache line from the cores that have read it.
+MXQ_INLINE void prefetch_for_writing(void* address) {
+#ifdef __AVX2__
+  asm("prefetchw (%0)" : : "r"(address));  // Haswell ignores it, so the compiler would leave it out.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // For a vector that is used twice. On x86 the compiler would otherwise load it for each use.
 template <class V>
 MXQ_INLINE V load_once(const void* from) {
@@ -162,7 +175,7 @@ int32_t parallel(const mxq_context& context, int64_t count, int64_t cost, Body b
 // `parallel` for a body(index) that cannot fail.
 template <class Body>
 int32_t for_each(const mxq_context& context, int64_t count, int64_t cost, Body body) {
-  return parallel(context, count, cost, [&](int64_t begin, int64_t end) {
+  return parallel(context, count, cost, [body](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) body(i);
     return MXQ_OK;
   });

@@ -65,23 +65,22 @@ int32_t norm(const OpCall& c) {
 
 // out[i] = matrices[i](in[0])
 int32_t linear(const OpCall& c) {
-  for (int i = 0; i < c.op.matrix_count; ++i) MXQ_TRY(project(c.context, c.op.matrices[i], c.in(0), c.out(i), c.rows));
-  return MXQ_OK;
+  Projection calls[sizeof c.op.outputs / sizeof c.op.outputs[0]] = {};
+  for (int i = 0; i < c.op.matrix_count; ++i) calls[i] = {{c.op.matrices[i], c.in(0), c.out(i), c.rows, MXQ_FLOAT32}};
+  return project(c.context, calls, c.op.matrix_count);
 }
 
-// out[0] += factors[0] * matrices[0](in[0]). out[1] is scratch space.
+// out[0] += factors[0] * matrices[0](in[0])
 int32_t add_linear(const OpCall& c) {
-  MXQ_TRY(project(c.context, c.op.matrices[0], c.in(0), c.out(1), c.rows));
-  return for_each(c.context, c.rows, c.width(),
-                  [&](int64_t row) { add_scaled(c.out(0, row), c.out(1, row), c.op.factors[0], c.width()); });
+  return project(c.context, c.op.matrices[0], c.in(0), c.out(0), c.rows, {Epilogue::kAdd, c.op.factors[0]});
 }
 
-// out[0] = activation sizes[0] of matrices[0](in[0]), times matrices[1](in[0]). out[1] is scratch space.
+// out[0] = activation sizes[0] of matrices[0](in[0]), times matrices[1](in[0])
 int32_t gated(const OpCall& c) {
-  MXQ_TRY(linear(c));
-  return c.fill([&](int64_t row, int64_t i, int64_t left) MXQ_LAMBDA {
-    return activation(c.op.sizes[0], load_floats(c.out(0, row) + i, left)) * load_floats(c.out(1, row) + i, left);
-  });
+  const Projection calls[] = {
+      {{c.op.matrices[0], c.in(0), c.out(0), c.rows, MXQ_FLOAT32}},
+      {{c.op.matrices[1], c.in(0), c.out(0), c.rows, MXQ_FLOAT32}, {Epilogue::kGate, 1, c.op.sizes[0]}}};
+  return project(c.context, calls, 2);
 }
 
 // Rotates the start of each head, of sizes[0] values, in out[0]. A row of in[0] has the cosines and then the sines.

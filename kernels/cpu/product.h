@@ -1,15 +1,76 @@
 // What all paths of the matmul share: converting the activations before, and storing the outputs after.
 #pragma once
 
+#include "activations.h"
 #include "cast.h"
-#include "float_panels.h"
+#include "dequantize.h"
+#include "elementwise.h"
 
-// One call of the matmul.
+// What happens to an output y. All but kStore need float32.
+struct Epilogue {
+  enum { kStore, kAdd, kGate } kind = kStore;  // out = y; out += factor * y; out = activation(out) * y
+  float factor = 1;
+  int64_t activation = MXQ_IDENTITY;
+};
+
+// One matrix of a product.
+struct Projection : Linear {
+  Epilogue epilogue = {};
+  int64_t pitch = outputs;  // between the rows of `out`
+};
+
+// A projection with its weight's layout.
+struct Weights {
+  explicit Weights(const Projection& call) : call(call), b(packed(call), call.outputs, call.inputs), reader(call, b) {}
+
+  static mxq_packed packed(const mxq_matrix& matrix) {
+    static constexpr mxq_format kDenseBlocks = {kInt8, 16, MXQ_SCALE_E8M0, 0, 0, 0, 0, 0, 0};  // pads dense rows to 16
+    return matrix.dense.data ? mxq_packed{&kDenseBlocks, nullptr, nullptr, nullptr} : matrix.weight;
+  }
+
+  const Projection& call;
+  const Blocks b;
+  const WeightReader reader;
+};
+
+// Whether a task takes the same outputs of every matrix, in their order, as a gate needs. If not, tasks run through
+// one matrix after another.
+template <class Matrix>
+MXQ_INLINE bool side_by_side(const Matrix* matrices, int count) {
+  for (int i = 1; i < count; ++i) {
+    if (matrices[i].outputs != matrices[0].outputs) return false;
+  }
+  return true;
+}
+
+// One call of the matmul: some matrices of one format, which share their activations and one parallel loop.
 struct Product {
   const mxq_context& context;
-  const Linear& call;
+  const Projection* calls;
+  int count;
+  const Linear& call;  // the first, with its blocks
   const Blocks& b;
   ActivationFormat rounding;
+
+  // The number of tasks of `width` outputs, and the outputs that one has in all.
+  int64_t columns(int width) const {
+    int64_t total = 0;
+    for (int i = 0; i < (side_by_side(calls, count) ? 1 : count); ++i) total += ceil_div(calls[i].outputs, width);
+    return total;
+  }
+
+  int64_t task_outputs(int width) const { return side_by_side(calls, count) ? count * width : width; }
+
+  // Calls body(Weights, first output, outputs) for the matrices of one such task.
+  template <class Body>
+  MXQ_INLINE void for_each_matrix(int64_t column, int width, Body body) const {
+    const bool all = side_by_side(calls, count);
+    for (const Projection* each = calls; each < calls + count && column >= 0; ++each) {
+      const int64_t output = column * width;
+      if (output < each->outputs) body(Weights(*each), output, int(lesser<int64_t>(width, each->outputs - output)));
+      if (!all) column -= ceil_div(each->outputs, width);
+    }
+  }
 };
 
 // Rounds whole blocks, which are already rotated.
@@ -50,17 +111,33 @@ int32_t prepare_activations(const Product& product, const Path& path) {
   });
 }
 
+// Prefetches what write_outputs will write.
+MXQ_INLINE void expect_outputs(const Projection& call, int64_t row, int rows, int64_t output, int count) {
+  const int64_t size = size_of(call.dtype);
+  for (int64_t m = row; m < row + rows; ++m) {
+    for (int i = 0; i < count * size; i += 64)
+      prefetch_for_writing(static_cast<uint8_t*>(call.out) + (m * call.pitch + output) * size + i);
+  }
+}
+
 // Adds the bias to `count` outputs of `rows` rows, and stores them. Each row of `sums` is whole vectors.
-void write_outputs(const Linear& call, int64_t row, int rows, int64_t output, int count, const void* sums,
+void write_outputs(const Projection& call, int64_t row, int rows, int64_t output, int count, const void* sums,
                    int64_t pitch) {
-  alignas(64) float bias[kPanelWidth] = {};
-  if (call.bias.data) stage(call.bias, output, count, bias, round_up(count, kLanes));
-  const int64_t outputs = call.outputs;
+  const Epilogue epilogue = call.epilogue;
+  const int64_t out_pitch = call.pitch;
   with_dtype(call.dtype, [&](auto zero) {
-    auto* out = static_cast<decltype(zero)*>(call.out) + row * outputs + output;
-    for (auto from = static_cast<const float*>(sums); rows--; from += pitch, out += outputs) {
-      for (int i = 0; i < count; i += kLanes)
-        store_floats(out + i, load<F32>(from + i) + load<F32>(bias + i), count - i);
+    for (int i = 0; i < count; i += kLanes) {
+      const F32 bias = call.bias.data ? load_values(call.bias, output + i, count - i) : F32{};
+      auto* out = static_cast<decltype(zero)*>(call.out) + row * out_pitch + output + i;
+      for (int m = 0; m < rows; ++m, out += out_pitch) {
+        F32 y = load<F32>(static_cast<const float*>(sums) + m * pitch + i) + bias;
+        if (kDtype<decltype(zero)> == MXQ_FLOAT32 && epilogue.kind != Epilogue::kStore) {
+          const F32 old = load_floats(out, count - i);
+          y = epilogue.kind == Epilogue::kAdd ? mul_add(y, splat<F32>(epilogue.factor), old)
+                                              : activation(epilogue.activation, old) * y;
+        }
+        store_floats(out, y, count - i);
+      }
     }
   });
 }

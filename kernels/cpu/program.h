@@ -4,9 +4,11 @@
 #include "ops.h"
 #include "recurrent.h"
 
+using OpFunction = int32_t (*)(const OpCall&);
+
 constexpr struct {
   char name[sizeof mxq_op{}.name];
-  int32_t (*run)(const OpCall&);
+  OpFunction run;
 } kOps[] = {
     {"norm", ops::norm},
     {"linear", ops::linear},
@@ -26,17 +28,28 @@ constexpr struct {
     {"delta_rule", ops::delta_rule},
 };
 
-int32_t run_op(const OpCall& call) {
+OpFunction function_of(const mxq_op& op) {
   for (const auto& row : kOps) {
-    if (memcmp(row.name, call.op.name, sizeof row.name) == 0) return row.run(call);
+    if (memcmp(row.name, op.name, sizeof row.name) == 0) return row.run;
   }
-  return MXQ_INVALID_ARGUMENT;
+  return [](const OpCall&) -> int32_t { return MXQ_INVALID_ARGUMENT; };
+}
+
+MXQ_INLINE bool is_product(const mxq_op& op) {
+  const OpFunction run = function_of(op);
+  return run == ops::linear || run == ops::add_linear || run == ops::gated;
 }
 
 int32_t run_ops(const mxq_context& context, const mxq_op* ops, int64_t count, const mxq_step& step) {
   return as_team(context, [&]() -> int32_t {
-    for (const mxq_op* op = ops; op < ops + count; ++op)
-      MXQ_TRY(run_op({context, *op, step, step.sequences * step.tokens}));
+    for (const mxq_op *op = ops, *next = ops, *end = ops + count; op < end; ++op) {
+      // Threads that wait, at the end of a loop or for the leader's small ops, prefetch the next product's weights.
+      if (next == op) {
+        while (++next < end && !is_product(*next)) continue;
+        if (next < end) when_idle(prefetch_weights, next);
+      }
+      MXQ_TRY(function_of(*op)({context, *op, step, step.sequences * step.tokens}));
+    }
     return MXQ_OK;
   });
 }

@@ -89,6 +89,10 @@ int32_t run_team(const mxq_context& context, int32_t (*run)(const void*), const 
   return program.status;
 }
 
+void when_idle(IdleTask task, const void* state) {
+  if (led_team) led_team->when_idle(task, state);
+}
+
 int team_size() { return led_team ? led_team->size() : 1; }
 
 int32_t run_tasks(const mxq_context& context, int64_t count, int64_t grain, Task task, const void* state) {

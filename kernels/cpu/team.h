@@ -1,9 +1,10 @@
 // A team keeps torch's threads inside one parallel region for many short loops. Opening a region for each would cost
 // microseconds, and would wait for every thread, even one whose core the system has given to another process.
 //
-// The first thread to arrive leads: it runs the program and posts each loop as a share of pieces for every member.
-// Members work through their own share, and then through what is left of the others'. So a loop waits only for pieces
-// that have been started.
+// The first thread to arrive leads: it runs the program, and posts each loop as a share of pieces for as many members
+// as the loop can occupy. A member works through its share from the front, and then takes what is left of its
+// neighbours' from the back, which leaves them the memory that they have prefetched. The leader looks at every share,
+// so a loop waits only for pieces that have been started.
 #pragma once
 
 #include <sched.h>
@@ -26,71 +27,104 @@ class Team {
   int size() const { return size_; }
   void dismiss() { dismissed_ = true; }
 
+  void when_idle(IdleTask task, const void* state) {
+    idle_task_.store(task, std::memory_order_relaxed);
+    idle_state_.store(state, std::memory_order_release);
+  }
+
   int32_t run(int64_t count, int64_t grain, Task task, const void* state) {
-    constexpr int64_t kMostPieces = 16;
-    loop_ = {task, state, count, lesser(kMostPieces, ceil_div(count, size_ * grain))};
-    status_.store(MXQ_OK, std::memory_order_relaxed);
-    unfinished_.store(size_ * loop_.pieces, std::memory_order_relaxed);
-    for (int member = size_ - 1; member >= 0; --member)
-      shares_[member].left.store(loop_.pieces, std::memory_order_release);
-    work(0);
-    wait_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
-    return status_.load(std::memory_order_relaxed);
+    const int members = lesser<int64_t>(size_, ceil_div(count, grain));
+    const int32_t pieces = lesser(kMostPieces, ceil_div(count, members * grain));
+    unfinished_.store(members * pieces, std::memory_order_relaxed);
+    for (int member = members - 1; member >= 0; --member) {
+      Share& share = shares_[member];
+      share.task = task, share.count = count, share.pieces = pieces, share.all_pieces = members * pieces;
+      share.state.store(state, std::memory_order_relaxed);
+      share.claims.store(pieces * kOneLeft, std::memory_order_release);
+    }
+    work(0, members);
+    wait_until(0, leader_idle_, [&] { return unfinished_.load(std::memory_order_acquire) == 0; });
+    return status_.load(std::memory_order_relaxed) ? status_.exchange(MXQ_OK) : MXQ_OK;
   }
 
   // For the other members. Returns when the team is dismissed.
   void serve(int member) {
-    while (member < kMostMembers) {
-      wait_until([&] { return shares_[member].left.load(std::memory_order_acquire) > 0 || dismissed_; });
+    for (Idle idle; member < kMostMembers;) {
+      wait_until(member, idle, [&] { return shares_[member].has_pieces() || dismissed_; });
       if (dismissed_) return;
-      work(member);
+      __builtin_prefetch(shares_[member].state.load(std::memory_order_relaxed));
+      work(member, lesser(size_, 1 + kNeighbours));
     }
   }
 
  private:
+  // If every member looked at every share, a loop would move a cache line for each pair of members.
+  static constexpr int kNeighbours = 3, kSpins = 1000;
+  static constexpr int64_t kMostPieces = 16, kOneLeft = 1 << 16;
+
+  // How far a member is with the idle task.
+  struct Idle {
+    const void* state = nullptr;
+    int step = -1;  // once it is done
+  };
+
   template <class Condition>
-  static void wait_until(Condition condition) {
-    // After some microseconds the awaited thread is probably not running, and may need this core.
-    for (int spins = 0; !condition(); spins = lesser(spins + 1, kSpins)) {
-      if (spins == kSpins) sched_yield();
+  void wait_until(int member, Idle& idle, Condition condition) {
+    for (int spins = 0; !condition();) {
+      if (const void* state = idle_state_.load(std::memory_order_acquire); state != idle.state) idle = {state, 0};
+      if (idle.step >= 0) {
+        const bool more = idle_task_.load(std::memory_order_relaxed)(idle.state, member, size_, idle.step);
+        idle.step = more ? idle.step + 1 : -1;
+        continue;
+      }
+      // After some microseconds the awaited thread is probably not running, and may need this core.
+      spins < kSpins ? ++spins : sched_yield();
 #ifdef __x86_64__
       __builtin_ia32_pause();
 #endif
     }
   }
 
-  void work(int member) {
+  // Runs pieces from `shares` shares, the member's own first.
+  void work(int member, int shares) {
     int64_t done = 0;
-    for (int i = 0; i < size_; ++i) {
+    for (int i = 0; i < shares; ++i) {
       const int owner = (member + i) % size_;
-      std::atomic<int64_t>& left = shares_[owner].left;
-      // loop_ is read only once a piece is claimed: the leader posts no other loop until that piece is counted.
-      for (int64_t claim;
-           left.load(std::memory_order_relaxed) > 0 && (claim = left.fetch_sub(1, std::memory_order_acquire)) > 0;
-           ++done) {
-        const int64_t piece = (owner + 1) * loop_.pieces - claim, total = size_ * loop_.pieces;
-        const int64_t begin = ceil_div(piece * loop_.count, total), end = ceil_div((piece + 1) * loop_.count, total);
-        if (const int32_t status = begin < end ? loop_.task(begin, end, loop_.state) : MXQ_OK) status_ = status;
+      for (Share& share = shares_[owner]; share.has_pieces(); ++done) {
+        const int64_t claims = share.claims.fetch_sub(i ? kOneLeft - 1 : kOneLeft, std::memory_order_acquire);
+        if (claims < kOneLeft) break;
+        // The loop is read only once a piece is claimed: the leader posts no other until that piece is counted.
+        const int64_t left = claims / kOneLeft, stolen = claims % kOneLeft;
+        const int64_t piece = (owner + 1) * share.pieces - stolen - (i ? 1 : left);
+        const int64_t begin = ceil_div(piece * share.count, share.all_pieces),
+                      end = ceil_div((piece + 1) * share.count, share.all_pieces);
+        const void* const state = share.state.load(std::memory_order_relaxed);
+        if (const int32_t status = begin < end ? share.task(begin, end, state) : MXQ_OK) status_ = status;
       }
     }
     if (done) unfinished_.fetch_sub(done, std::memory_order_release);
   }
 
-  static constexpr int kSpins = 1000;
+  // Reading what another core has written can take 100 ns, so each share has a copy of the loop in its own cache line.
+  struct alignas(128) Share {
+    bool has_pieces() const { return claims.load(std::memory_order_acquire) >= kOneLeft; }
 
-  struct {
+    std::atomic<int64_t> claims{0};  // kOneLeft times the pieces left, plus the pieces taken from the back
+    std::atomic<const void*> state{nullptr};
     Task task;
-    const void* state;
-    int64_t count, pieces;  // `pieces` in each share
-  } loop_;
-  int size_ = 1;
-  std::atomic<int32_t> status_{MXQ_OK};
+    int64_t count;
+    int32_t pieces, all_pieces;
+  };
+
   alignas(64) std::atomic<int64_t> unfinished_{0};
+  std::atomic<int32_t> status_{MXQ_OK};
+  alignas(64) Idle leader_idle_;
+  alignas(64) std::atomic<IdleTask> idle_task_{nullptr};
+  std::atomic<const void*> idle_state_{nullptr};
   alignas(64) std::atomic<bool> dismissed_{false};
   std::atomic<int> arrived_{0};
-  struct alignas(64) {
-    std::atomic<int64_t> left{0};
-  } shares_[kMostMembers];
+  int size_ = 1;
+  Share shares_[kMostMembers];
 };
 
 }  // namespace mxq

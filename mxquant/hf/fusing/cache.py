@@ -143,11 +143,13 @@ class _Group:
             self._move(position, length + self._spare(length), len(self.layers))
         skipped = position - length - self.first
         views = self.data[:, :, :, skipped : skipped + length].unbind()
+        format = layout.format if layout.is_packed else None
         _buffers[views[0]] = self.data, skipped, views[1:]
         for layer, keys, values in zip(self.layers.values(), views[::2], views[1::2], strict=True):
-            if not layer.is_initialized or not vars(layer)["keys"].numel():
+            if not layer.is_initialized:
                 stored(layer).lazy_initialization(keys, values)
-                set_format_(layer, layout.format if layout.is_packed else None, layout.size, dtype)
+            if vars(layer).get("format") != format or not vars(layer)["keys"].numel():
+                set_format_(layer, format, layout.size, dtype)
             vars(layer).update(keys=keys, values=values)
             if layer.is_sliding:
                 layer.cumulative_length = position
