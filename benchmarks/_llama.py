@@ -1,46 +1,36 @@
-"""llama.cpp, through `llama-cpp-python`, on the bytes of a packed model."""
+"""Timing a build of llama.cpp or ik_llama.cpp through its `llama-bench`, on torch's number of threads."""
 
-import ctypes
-import tempfile
+import json
+import re
+import subprocess
 from pathlib import Path
 
-import llama_cpp
-import numpy as np
 import torch
-from transformers import AutoTokenizer
-
-from mxquant import hf
-
-_SILENT = llama_cpp.llama_log_callback(lambda *_: None)
 
 
-class Llama:
-    """llama.cpp's defaults (repacked weights, a float16 cache, flash attention) on torch's number of threads."""
+class LlamaBench:
+    """Each method gives tokens a second for each repetition. Weights are repacked, and the cache is float16."""
 
-    def __init__(self, model: torch.nn.Module, context: int) -> None:
-        llama_cpp.llama_log_set(_SILENT, None)
-        llama_cpp.llama_backend_init()
-        self.vocabulary, self.folder = model.config.vocab_size, tempfile.TemporaryDirectory()
-        path = Path(self.folder.name, "model.gguf")
-        hf.save(model, path, format="gguf", tokenizer=AutoTokenizer.from_pretrained(model.name_or_path))
-        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = context
-        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-        self.context = llama_cpp.llama_init_from_model(self.model, settings)
+    def __init__(self, program: str) -> None:
+        self.program = program
+        usage = subprocess.run([program, "--help"], capture_output=True, text=True)
+        self.is_ik = "--run-time-repack" in usage.stdout + usage.stderr
+        self.name = "ik_llama.cpp" if self.is_ik else "llama.cpp"
+        # With and without flash attention. ik_llama.cpp keeps its default, since its CPU kernels are written for that.
+        self.settings = ["-rtr 1"] if self.is_ik else ["-fa 0", "-fa 1"]
 
-    def keep(self, tokens: int) -> None:
-        """Cut the cache back to its first `tokens`."""
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, tokens, -1)
+    def prompt(self, gguf: Path, setting: str, tokens: int, repeats: int) -> list[float]:
+        unwarmed = int(self.is_ik)  # It warms up on a single token, so its first repetition is left out.
+        return self._run(gguf, f"{setting} -p {tokens} -n 0 -r {repeats + unwarmed}")[unwarmed:]
 
-    def feed(self, ids: list[int]) -> np.ndarray:
-        """The logits that follow `ids`."""
-        tokens = (ctypes.c_int32 * len(ids))(*ids)
-        if status := llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(tokens, len(ids))):
-            raise RuntimeError(f"llama_decode returned {status}")
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.context, -1), (self.vocabulary,))
+    def decoding(self, gguf: Path, setting: str, context: int, tokens: int, repeats: int) -> list[float]:
+        if self.is_ik:  # It reads the prompt again for each repetition.
+            return self._run(gguf, f"{setting} -p 0 -n 0 -gp {context},{tokens} -r {repeats if context <= 512 else 1}")
+        return self._run(gguf, f"{setting} -p 0 -n {tokens} -d {context} -r {repeats}")
 
-    def close(self) -> None:
-        llama_cpp.llama_free(self.context)
-        llama_cpp.llama_model_free(self.model)
-        self.folder.cleanup()
+    def _run(self, gguf: Path, flags: str) -> list[float]:
+        command = [self.program, "-m", str(gguf), "-t", str(torch.get_num_threads()), "-o", "json", *flags.split()]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if not (samples := re.search(r'"samples_ts": (\[.*?\])', result.stdout)):  # Logs may surround the JSON.
+            raise RuntimeError(f"{' '.join(command)} gave no timings:\n{result.stderr[-1000:]}")
+        return json.loads(samples[1])

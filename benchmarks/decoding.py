@@ -1,6 +1,8 @@
-"""Whole models through `generate`, in turns with llama.cpp on the same bytes: python benchmarks/decoding.py [MODEL ...]
+"""Whole models through `generate`, in turns with builds of llama.cpp on the same bytes.
 
-llama.cpp comes from `pip install llama-cpp-python`, which builds it for this machine.
+    python benchmarks/decoding.py --files FOLDER --llama-bench llama.cpp/build/bin/llama-bench [MODEL ...]
+
+A model is a name on the Hub or a folder, with dense weights and a tokenizer.
 """
 
 import argparse
@@ -11,90 +13,115 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 import transformers
-from _llama import Llama
+from _decoders import Files, bytes_a_token
+from _llama import LlamaBench
 from _timing import machine, print_table
 
-from mxquant import MXConfig, hf, quantize_
+from mxquant import engine, hf
 
 MODELS = (
     *(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")),
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 )
-CONTEXTS, PROMPT, TOKENS = (16, 512, 2048), 512, 32
+PARTS = ("prompts", "decoding", "loop", "cache", "batches")
+TOKENS = 32  # decoded for each sample
+LIMIT, INT8 = "memory's limit", "int8 activations"
 
-Rates = dict[str, float]
-
-
-def load(name: str, config: MXConfig) -> torch.nn.Module:
-    model = hf.load(name, config, dtype="float32")
-    quantize_(model, MXConfig(elem_dtype="int8"), lambda _, fqn: fqn.endswith(("lm_head", "embed_tokens")))
-    if (summary := hf.fuse_(model)).reason:
-        raise RuntimeError(summary)
-    return model
+Contenders = dict[Any, Callable[[], list[float]]]  # Each gives some samples.
+Rates = dict[Any, float]
 
 
-def in_turns(contenders: dict[str, Callable[[], float]], seconds: float) -> Rates:
-    """The median of each contender's rates, over at least three rounds."""
-    rounds, start = [], time.perf_counter()
-    while len(rounds) < 3 or time.perf_counter() - start < seconds:
-        rounds.append([run() for run in contenders.values()])
-    return dict(zip(contenders, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+def in_turns(contenders: Contenders, seconds: float, peers: Contenders | None = None) -> Rates:
+    """Each one's median. Ours run before and after each turn of the peers, which are keyed by name and setting."""
+    samples, start, rounds = defaultdict(list), time.perf_counter(), 0
+    while rounds < (2 if peers else 3) or time.perf_counter() - start < seconds:
+        for name, run in ((peers or {}) | contenders if rounds else contenders).items():
+            samples[name] += run()
+        rounds += 1
+    rates: Rates = {}
+    for key, values in samples.items():
+        name = key[0] if isinstance(key, tuple) else key
+        rates[name] = max(rates.get(name, 0), statistics.median(values))  # the better setting
+    return rates
 
 
-class Clock(list):
+def repeated(count: int, sample: Callable[..., float], *args: Any, **kwargs: Any) -> Callable[[], list[float]]:
+    return lambda: [sample(*args, **kwargs) for _ in range(count)]
+
+
+def generate(model: Any, ids: torch.Tensor, tokens: int, **options: Any) -> Any:
+    options = {"do_sample": False, "max_new_tokens": tokens, "eos_token_id": None, "pad_token_id": 0} | options
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+
+
+def prompt_rate(model: Any, ids: torch.Tensor) -> float:
+    start = time.perf_counter()
+    generate(model, ids, 1)
+    return ids.numel() / (time.perf_counter() - start)
+
+
+class Clock:
     """A streamer that notes when `generate` passes it the prompt, and then each token."""
 
-    def put(self, _: torch.Tensor) -> None:
-        self.append(time.perf_counter())
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, ids: torch.Tensor) -> None:
+        self.times += [time.perf_counter()] * (ids.shape[1] if self.times and ids.dim() == 2 else 1)
 
     def end(self) -> None:
         pass
 
 
-def generate(model: torch.nn.Module, ids: list[int], tokens: int, **options: object) -> Clock:
-    options |= {"do_sample": False, "max_new_tokens": tokens, "eos_token_id": None, "streamer": Clock()}
-    model.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids), dtype=torch.long), **options)
-    return options["streamer"]
+def decoding_rate(model: Any, ids: torch.Tensor, cache: Any = None, tokens: int = TOKENS, **options: Any) -> float:
+    """Tokens a second from the first new one on. `cache` holds all but the last of `ids`."""
+    generate(model, ids, tokens + 1, streamer=(clock := Clock()), cache=copy.deepcopy(cache), **options)
+    return len(ids) * (len(clock.times) - 2) / (clock.times[-1] - clock.times[1])
 
 
-def prompting(models: dict[str, torch.nn.Module], peer: Llama, ids: list[int]) -> dict[str, Callable[[], float]]:
-    def ours(model: torch.nn.Module) -> float:
-        start = time.perf_counter()
-        return len(ids) / (generate(model, ids, 1)[-1] - start)
+def python_milliseconds(model: Any, ids: torch.Tensor) -> float:
+    """The time a token between the end of one native call and the start of the next."""
+    marks, run = [], engine.Runner.run
 
-    def theirs() -> float:
-        peer.keep(0)
-        start = time.perf_counter()
-        peer.feed(ids).argmax()
-        return len(ids) / (time.perf_counter() - start)
+    def timed(*args: Any, **kwargs: Any) -> None:
+        marks.append(time.perf_counter())
+        run(*args, **kwargs)
+        marks.append(time.perf_counter())
 
-    return {**{name: lambda model=model: ours(model) for name, model in models.items()}, "llama.cpp": theirs}
+    with mock.patch.object(engine.Runner, "run", timed):
+        generate(model, ids, TOKENS + 2)
+    marks = marks[-2 * TOKENS - 1 : -1]
+    return 1000 * (sum(marks[1::2]) - sum(marks[::2])) / TOKENS
 
 
-def decoding(model: torch.nn.Module, peer: Llama, ids: list[int]) -> dict[str, Callable[[], float]]:
-    """Each round starts from the same cache, and is timed from its first new token on."""
-    peer.keep(0)
-    output, logits = model(torch.tensor([ids[:-1]]), logits_to_keep=1), torch.tensor(peer.feed(ids[:-1]))
-    ours_log, theirs_log = output.logits[0, -1].log_softmax(0), logits.log_softmax(0)
-    assert (ours_log.exp() * (ours_log - theirs_log)).sum() < 0.1, "the two do not run the same model"
+def repacked(cache: Any, config: Any, format: str) -> hf.MXCache:
+    """An MXCache with the contents of a DynamicCache, which saves reading a long prompt again."""
+    packed = hf.MXCache(config, format)
+    for index, layer in enumerate(copy.deepcopy(cache).layers):
+        if hasattr(packed.layers[index], "format"):
+            packed.update(layer.keys, layer.values, index)
+            packed.layers[index].cumulative_length = layer.get_seq_length()
+            layer.reset()
+        else:
+            packed.layers[index] = layer
+    return packed
 
-    def ours() -> float:
-        clock = generate(model, ids, TOKENS + 1, cache=copy.deepcopy(output.cache))
-        return TOKENS / (clock[-1] - clock[1])
 
-    def theirs() -> float:
-        peer.keep(len(ids) - 1)
-        token, start = int(peer.feed(ids[-1:]).argmax()), time.perf_counter()
-        for _ in range(TOKENS):
-            token = int(peer.feed([token]).argmax())
-        return TOKENS / (time.perf_counter() - start)
-
-    return {"mxquant": ours, "llama.cpp": theirs}
+def limit_rate(large: torch.Tensor, nbytes: float) -> float:
+    start = time.perf_counter()
+    large.sum()
+    return large.nbytes / (time.perf_counter() - start) / nbytes
 
 
 @contextlib.contextmanager
@@ -107,46 +134,130 @@ def busy_core() -> Iterator[None]:
             other.kill()
 
 
-@torch.inference_mode()
-def measure(name: str, contexts: tuple[int, ...], seconds: float) -> Iterator[tuple[str, Rates]]:
-    models = {"mxquant": load(name, MXConfig()), "int8 activations": load(name, MXConfig(activation_dtype="int8"))}
-    text = transformers.AutoTokenizer.from_pretrained(name)(
-        inspect.getsource(argparse)[:30000], verbose=False
-    ).input_ids
-    with contextlib.closing(Llama(models["mxquant"], max(*contexts, PROMPT) + 2 * TOKENS)) as peer:
-        yield f"prompt of {PROMPT}", in_turns(prompting(models, peer, text[:PROMPT]), seconds)
-        for context in contexts:
-            yield f"decoding after {context}", in_turns(decoding(models["mxquant"], peer, text[:context]), seconds)
-        ours = decoding(models["mxquant"], peer, text[: contexts[0]])["mxquant"]
+class Measurements:
+    """One model's. There is a method for each of PARTS, which yields rows: a case, our figure, and those to beat."""
+
+    def __init__(self, files: Files, peers: dict[str, LlamaBench], options: argparse.Namespace) -> None:
+        self.files, self.peers, self.options, self.seconds = files, peers, options, options.seconds
+        self.model, self.int8 = files.fused("mxfp4"), files.fused("mxfp4-int8-activations")
+        text = inspect.getdoc(argparse) + inspect.getsource(argparse)[:40000]
+        self.text = torch.tensor([files.tokenizer(text, verbose=False).input_ids])
+        self._filled = transformers.DynamicCache(config=self.model.config)
+
+    def _peers(self, method: Callable[..., list[float]], *args: int) -> Contenders:
+        pairs = [(name, peer, setting) for name, peer in self.peers.items() for setting in peer.settings]
+        return {(name, each): partial(method, peer, self.files.gguf(), each, *args) for name, peer, each in pairs}
+
+    def _context(self, tokens: int) -> tuple[torch.Tensor, Any]:
+        """The text's first tokens, and a cache of all but the last. Contexts must come in rising order."""
+        if len(new := self.text[0, self._filled.get_seq_length() : tokens - 1]):
+            self.int8(new.unsqueeze(0), cache=self._filled, logits_to_keep=1)
+        return self.text[:, :tokens], self._filled
+
+    def prompts(self) -> Iterator[tuple[str, float, Rates]]:
+        for tokens in self.options.prompts:
+            repeats, models = 5 if tokens < 128 else 1, {"": self.model, f", {INT8}": self.int8}
+            ours = {name: repeated(repeats, prompt_rate, each, self.text[:, :tokens]) for name, each in models.items()}
+            rates = in_turns(ours, self.seconds, self._peers(LlamaBench.prompt, tokens, repeats))
+            for name in ours:
+                yield f"prompt of {tokens}{name}", rates[name], {peer: rates[peer] for peer in self.peers}
+
+    def decoding(self) -> Iterator[tuple[str, float, Rates]]:
+        large = torch.ones(128 << 20)
+        for context in sorted(self.options.contexts):
+            ids, cache = self._context(context)
+            limit = repeated(5, limit_rate, large, bytes_a_token(self.model, cache))
+            ours = {"mxquant": repeated(2, decoding_rate, self.model, ids, cache), LIMIT: limit}
+            rates = in_turns(ours, self.seconds, self._peers(LlamaBench.decoding, context, TOKENS, 2))
+            yield f"decoding after {context}", rates.pop("mxquant"), rates
+
+    def loop(self) -> Iterator[tuple[str, float, Rates]]:
+        ids = self.text[:, :16]
+        greedy = repeated(1, decoding_rate, self.model, ids)
+        yield "Python, ms a token", statistics.median(python_milliseconds(self.model, ids) for _ in range(3)), {}
+        top_p = repeated(1, decoding_rate, self.model, ids, do_sample=True, top_p=0.9, top_k=0)
+        rates = in_turns({"greedy": greedy, "top-p": top_p}, self.seconds / 2)
+        yield "top-p sampling over greedy", rates["top-p"] / rates["greedy"], {}
         with busy_core():
-            yield f"after {contexts[0]}, one core busy", in_turns({"mxquant": ours}, seconds / 2)
+            busy = statistics.median(greedy() + greedy())
+        yield "with one core busy over greedy", busy / rates["greedy"], {}
+
+    def cache(self) -> Iterator[tuple[str, float, Rates]]:
+        def log_probabilities(cache: Any) -> torch.Tensor:
+            return self.model(self.text[:, :256], cache=cache).logits.log_softmax(-1)
+
+        ids, default = self._context(max(self.options.cache_context, *self.options.contexts))
+        caches, exact = {"default": default}, log_probabilities(None)
+        for format in self.options.cache_formats:
+            cache = hf.MXCache(self.model.config, format)
+            rounded = log_probabilities(cache)
+            values = sum(2 * layer.keys.numel() for layer in cache.layers if hasattr(layer, "format"))
+            yield f"{format} cache, bytes a value", cache.nbytes / values, {}
+            caches[format] = repacked(default, self.model.config, format)
+            yield f"{format} cache, KL", float((exact.exp() * (exact - rounded)).sum(-1).mean()), {}
+        rates = in_turns(
+            {name: repeated(1, decoding_rate, self.model, ids, each) for name, each in caches.items()}, self.seconds / 2
+        )
+        for format in self.options.cache_formats:
+            yield f"{format} cache over the default, after {ids.shape[1]}", rates[format] / rates["default"], {}
+
+    def batches(self) -> Iterator[tuple[str, float, Rates]]:
+        """Several tokens from one read of the weights, in MXINT8."""
+        model, ids, tokenizer = self.files.fused("mxint8"), self.text[0, : 8 * 16].view(8, 16), self.files.tokenizer
+        rates = in_turns({n: repeated(1, decoding_rate, model, ids[:n]) for n in (1, 8)}, self.seconds / 2)
+        yield "MXINT8, eight sequences over one", rates[8] / rates[1], {}
+        requests = {
+            "a repeated prompt": f"Repeat this text exactly:\n\n{inspect.getdoc(statistics.NormalDist.overlap)}",
+            "free text": "Write a long story about a lighthouse keeper.",
+        }
+        for case, request in requests.items() if tokenizer.chat_template else ():
+            chat = [{"role": "user", "content": request}]
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
+            rate = partial(repeated, 1, decoding_rate, model, ids, tokens=64)
+            rates = in_turns({"plain": rate(), "lookup": rate(prompt_lookup_num_tokens=7)}, self.seconds / 2)
+            yield f"MXINT8, prompt lookup over plain, {case}", rates["lookup"] / rates["plain"], {}
 
 
-def main(
-    names: tuple[str, ...] = MODELS, contexts: tuple[int, ...] = CONTEXTS, seconds: float = 10
-) -> dict[str, dict[str, Rates]]:
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    results: dict[str, dict[str, Rates]] = {}
+@torch.inference_mode()
+def main(options: argparse.Namespace) -> None:
+    peers: dict[str, LlamaBench] = {}
+    for peer in map(LlamaBench, options.llama_bench):
+        peers[peer.program if peer.name in peers else peer.name] = peer
+    others, results = [*peers, LIMIT], defaultdict(dict)
 
-    def rows(name: str) -> Iterator[list[object]]:
-        for case, rates in measure(name, contexts, seconds):
-            results.setdefault(name.rpartition("/")[2], {})[case] = rates
-            peer = rates.get("llama.cpp")
-            for who in (who for who in rates if who != "llama.cpp"):
-                label = case if who == "mxquant" else f"{case}, {who}"
-                yield [label, rates[who], peer or "", rates[who] / peer if peer else ""]
+    def rows(files: Files) -> Iterator[list[object]]:
+        measurements = Measurements(files, peers, options)
+        for part in (part for part in PARTS if part in options.parts):
+            if part != "batches" or files.source == MODELS[1] or options.models is not MODELS:
+                for case, ours, rates in getattr(measurements, part)():
+                    results[case][files.name] = {"mxquant": ours, **rates}
+                    pairs = ((rates[name], ours / rates[name]) if name in rates else ("", "") for name in others)
+                    yield [case, ours, *(cell for pair in pairs for cell in pair)]
 
-    for name in names:
-        print_table([f"{name.rpartition('/')[2]}, tokens/s", "mxquant", "llama.cpp", "ratio"], rows(name))
-    return results
+    with tempfile.TemporaryDirectory() as scratch:
+        for files in (Files(source, options.files or Path(scratch)) for source in options.models):
+            header = [f"{files.name}, tokens/s", "mxquant", *(cell for name in others for cell in (name, "ratio"))]
+            print_table(header, rows(files))
+    if options.chart:
+        from _chart import draw
+
+        draw(results, options.chart)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--contexts", type=int, nargs="+", default=CONTEXTS)
-    parser.add_argument("--seconds", type=float, default=10, help="for each row, at least")
-    args = parser.parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("models", nargs="*", default=MODELS, help='by default four, with "batches" for SmolLM2-360M only')
+    add("--llama-bench", action="append", default=[], metavar="PATH", help="llama.cpp's or ik_llama.cpp's; repeatable")
+    add("--files", type=Path, metavar="FOLDER", help="keeps the packed models and GGUF files for the next run")
+    add("--parts", nargs="+", choices=PARTS, default=PARTS)
+    add("--prompts", type=int, nargs="+", default=(16, 512))
+    add("--contexts", type=int, nargs="+", default=(16, 512, 2048))
+    add("--cache-context", type=int, default=4096)
+    add("--cache-formats", nargs="+", default=("mxint8",))
+    add("--seconds", type=float, default=6, help="for each row, at least")
+    add("--chart", type=Path, metavar="PNG", help="draws the README's chart")
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     print(machine())
-    main(args.models, args.contexts, args.seconds)
+    main(parser.parse_args())
