@@ -136,8 +136,9 @@ class Library:
 
     def mxq_run_ops(self, _, first, count, step):
         # Records do not say how large each tensor is, so whole storages are shared: those that the callers hold.
-        runner, state = (sys._getframe(depth).f_locals["self"] for depth in (1, 2))
-        tensors = [runner._memory, *state._recurrent, *(group.data for group in state._kv._groups)]
+        runner, state = sys._getframe(1).f_locals["self"], sys._getframe(2).f_locals.get("self")
+        recurrent, groups = (state._recurrent, state._kv._groups) if state else ([], [])
+        tensors = [runner._memory, *recurrent, *(group.data for group in groups)]
         storages = [*runner._program.hold(), *(tensor.untyped_storage() for tensor in tensors)]
         sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
         shared = functools.cache(lambda start: self._share(start, sizes[start]))
@@ -158,10 +159,10 @@ class Library:
         step = self._copy(step)
         buffers = zip(runner._addresses, runner._program.slot_widths, strict=True)
         step.buffers = self._pointers([moved(address, 4 * rows * width) for address, width in buffers])
-        step.states = self._pointers([moved(tensor.data_ptr()) for tensor in state._recurrent])
+        step.states = self._pointers([moved(tensor.data_ptr()) for tensor in recurrent])
         step.ids = self._copy((ctypes.c_int64 * rows)(*step.ids[:rows])) if step.ids else None
         step.mask, step.last_seen = moved(step.mask, step.sequences * step.mask_pitch), moved(step.last_seen, 4 * rows)
-        step.caches = caches = self._copy(state._kv.records)
+        step.caches = caches = self._copy(state._kv.records if state else (abi.Cache * 0)())
         for cache in caches:
             cache.keys, cache.values = moved(cache.keys), moved(cache.values)
         return self._call("mxq_run_ops", ctypes.addressof(ops), count, ctypes.addressof(step))

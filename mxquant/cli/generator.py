@@ -20,7 +20,6 @@ from mxquant.cli import options, settings
 from mxquant.cli.arguments import GENERATION_HEAD
 from mxquant.cli.messages import printable
 from mxquant.cli.prompts import Message, PromptTokenizer
-from mxquant.hf.fusing.generation import FusedGenerate
 from mxquant.hf.workflow import SourceModel, check_ids, config_for_generating
 from mxquant.quantize.summary import bits_per_weight, model_bytes
 
@@ -62,7 +61,7 @@ class TextGenerator:
         settings.apply(self.model.generation_config, flags)
         self.fusing = hf.fuse_(self.model)
         # transformers' own prompt lookup would slow ordinary text down.
-        if isinstance(self.model.generate, FusedGenerate) and self.model.generate.has_loop():
+        if hasattr(self.model.generate, "has_loop") and self.model.generate.has_loop():
             self.model.generation_config.prompt_lookup_num_tokens = _LONGEST_DRAFT
         self.dense_dtype, self.tokenizer = source.checkpoint.dtype, source.tokenizer
         self.tokenize = PromptTokenizer(self.tokenizer)
@@ -96,10 +95,13 @@ class TextGenerator:
         return transformers.DynamicCache(config=self.model.config) if self.fusing.layers else None
 
     @torch.inference_mode()
-    def read(self, ids: list[int], cache: Any) -> None:
-        """Extend the cache, which holds the start of `ids`, to all of them."""
-        if new := ids[cache.get_seq_length() :]:
-            self.model(torch.tensor([new], device=self.device), cache=cache, use_cache=True, logits_to_keep=1)
+    def read(self, ids: list[int], cache: Any) -> Any:
+        """The cache, which holds the start of `ids`, extended to all of them. A model may return a new one."""
+        if (count := len(ids) - int(cache.get_seq_length())) <= 0:
+            return cache
+        arguments = {"next_sequence_length": count, "cache": cache, "use_cache": True, "logits_to_keep": 1}
+        inputs = self.model.prepare_inputs_for_generation(torch.tensor([ids], device=self.device), **arguments)
+        return self.model(**inputs).cache
 
     @torch.inference_mode()
     def answer(self, ids: list[int], cache: Any, start: float) -> tuple[list[int], Any]:

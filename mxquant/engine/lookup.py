@@ -18,6 +18,7 @@ class PromptLookup:
         for size in 2, 4:
             ngrams = zip(*(tokens[start:-1] for start in range(size)), strict=False)
             self._followers.update(zip(ngrams, range(size, len(tokens)), strict=False))
+        self._guess = self._matched = 0  # where the likely next token is, and how many tokens before it match
         self._find_match()
 
     def append(self, token: int) -> None:

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from family_models import dense_model
 from gguf_models import BASE, byte_level, sentencepiece
 
 from mxquant import MXConfig, cli
@@ -156,6 +157,17 @@ def test_chat_goes_back_to_what_the_template_keeps(hf, transformers, mxquant, ca
         assert call["cache"] == ("MXCache" if options else "DynamicCache")
     # The tokens that were read before each answer, in which none may come twice
     assert sum(call["early"] + call["read"][0] for call in calls[:3]) < len(calls[2]["prompt"]) + 20
+
+
+def test_chat_restores_the_recurrent_state_of_a_fused_model(hf, mxquant, calls, tmp_path):
+    tokenizer = byte_level()
+    tokenizer.chat_template = FORGETFUL
+    tokenizer.save_pretrained(tmp_path)
+    dense_model("Qwen3_5", eos_token_id=None).save_pretrained(tmp_path)
+    mxquant("chat", tmp_path, stdin="Hello to the whole wide world\nand again\n")
+    first, second = calls
+    assert second["early"] + second["read"][0] < len(second["prompt"]) - len(first["prompt"]) + 10
+    assert second["new"] == reference(hf, tmp_path, second["prompt"])
 
 
 RECURRENT = {

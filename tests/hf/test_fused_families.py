@@ -56,7 +56,7 @@ def test_logits_and_greedy_tokens(pair, family):
     ids, mask = prompts()
     assert model.generate(ids, attention_mask=mask, **GREEDY).equal(twin.generate(ids, attention_mask=mask, **GREEDY))
     assert not summary.unfused_calls
-    assert not summary.fallbacks or family == "Phi3"  # Its rotary embedding changes with the length of the text.
+    assert not summary.fallbacks
 
 
 @pytest.mark.parametrize("family", ["Olmo3", "Gemma3", "Gemma4Unified", "Qwen3_5"])
@@ -70,7 +70,7 @@ def test_text_that_crosses_the_switch_to_long_rope(pair):
     model, summary, twin = pair("Phi3")
     ids, _ = prompts(9, [0])
     assert model.generate(ids, **GREEDY).equal(twin.generate(ids, **GREEDY))
-    assert not summary.unfused_calls
+    assert not summary.unfused_calls and not summary.fallbacks
 
 
 @pytest.mark.parametrize(

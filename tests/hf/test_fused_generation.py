@@ -122,6 +122,30 @@ def test_a_users_cache_is_current_for_processors_and_can_be_continued(pair, orac
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 4}])
+def test_processors_may_read_the_cache_and_without_drafts_edit_it(pair, oracle, options):
+    results = []
+    for model, settings in zip(pair()[::2], (options, {}), strict=True):
+        cache = oracle("transformers").DynamicCache()
+
+        def edit(ids, scores, cache=cache):
+            if ids.shape[1] == 35:
+                cache.layers[0].values = cache.layers[0].values * (1 if options else -2)
+            return scores
+
+        output = generate(model, REPEATS, cache=cache, logits_processor=[edit], **FULL, **settings)
+        results.append((torch.stack(output.logits), cache.layers[0].values))
+    assert max(map(relative_error, *results)) < 1e-3
+
+
+def test_a_static_cache_and_guidance(pair, oracle):
+    model, summary, twin = models = pair()
+    assert_same(models, PADDED[1:], guidance_scale=2.0)
+    caches = [oracle("transformers").StaticCache(model.config, 20) for _ in range(2)]
+    assert torch.equal(generate(model, cache=caches[0]), generate(twin, cache=caches[1]))
+    assert list(summary.fallbacks) == list(summary.unfused_calls) and "StaticCache" in repr(summary)
+
+
 def test_sampling_follows_the_seed_and_the_models_distribution(pair):
     model, summary, twin = pair()
     ids, options = PADDED[1:, :2], {"do_sample": True, "top_p": 0.6, "top_k": 8, "temperature": 0.7}

@@ -95,10 +95,6 @@ def assert_agree(model, summary, twin, tolerance=2e-4, **options):
     assert not summary.unfused_calls
 
 
-def test_every_family_has_a_test(hf):
-    assert {row.prefix for row in hf.families.FAMILIES.values() if row.program == "llama:program"} >= set(FAMILIES)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(hf, build, family, backend, device):
     # With half of 16 experts chosen, e2m1's 16-bit activations would be enough to tip a near tie in some router.

@@ -56,10 +56,11 @@ class _Memory:
         cache = self._take_cache(_shared_length(self._tokens, ids[:-1]))
         self._snapshot = 0, {}
         layers = _layers(cache) if self._can_continue(cache) else {}
-        if uncroppable := {i: layer for i, layer in layers.items() if _class_of(layer) is not cache_utils.DynamicLayer}:
+        end = len(ids) + generator.args.max_new_tokens
+        if uncroppable := [index for index, layer in layers.items() if not _keeps_all_tokens(layer, end)]:
             kept = _shared_length(ids[:-1], generator.tokenize([*messages, *_NEXT_TURN], "the message"))
-            generator.read(ids[:kept], cache)
-            self._snapshot = int(cache.get_seq_length()), copy.deepcopy(uncroppable)
+            cache = generator.read(ids[:kept], cache)
+            self._snapshot = int(cache.get_seq_length()), copy.deepcopy({i: cache.layers[i] for i in uncroppable})
         new_tokens, self._cache = generator.answer(ids, cache, start)
         self._tokens = (ids + new_tokens)[:-1]  # The model has not read the last token that it wrote.
         return new_tokens
@@ -94,6 +95,10 @@ class _Memory:
 def _layers(cache: Any) -> dict[int, Any]:
     """By index, without the placeholders for layers that read another layer's keys and values."""
     return {i: layer for i, layer in enumerate(cache.layers) if type(layer) is not cache_utils.DummyLayer}
+
+
+def _keeps_all_tokens(layer: Any, length: int) -> bool:
+    return isinstance(layer, cache_utils.DynamicLayer) and (not layer.is_sliding or length < layer.sliding_window)
 
 
 def _class_of(layer: Any) -> type:

@@ -36,8 +36,8 @@ class Interface:
     # By the keyword of `forward` that holds them, with the module that computes them from ids if it is not given.
     embeddings: dict[str, tuple[Buffer, nn.Module]] = field(default_factory=dict)
     position_inputs: list[tuple[Buffer, Callable[[Tensor], Tensor]]] = field(default_factory=list)
-    # From this position on, the position inputs of a token depend on the other tokens of its call.
-    position_limit: float = math.inf
+    # The positions at which a token's position inputs depend on the other tokens of its call, as (first, end).
+    unsteady_positions: list[tuple[int, float]] = field(default_factory=list)
     kv_shapes: dict[int, tuple[int, int]] = field(default_factory=dict)  # (key heads, head size) by layer
     masks: dict[str | None, MaskRule] = field(default_factory=dict)  # by the type of layer
     shared_kv: set[int] = field(default_factory=set)  # layers whose keys and values a later layer reads
@@ -88,8 +88,7 @@ class ModelBuilder(Builder):
             self.expect(module, "Embedding")
         if module.max_norm is not None:
             raise Unfusable(f"{module._path} has a max_norm")
-        scale = getattr(module, "embed_scale", None)
-        factor = 1 if scale is None else scale.to(module.weight.dtype).item()
+        factor = self.reader.facts.record(_embedding_scale, module._target)
         self.interface.embeddings[argument] = self.embed(self.matrix(module.weight), factor), module._target
         return self.interface.embeddings[argument][0]
 
@@ -103,11 +102,11 @@ class ModelBuilder(Builder):
         if self.generates:  # The loop computes many positions ahead.
             kind, settings = rotary.rope_type, rotary.config.rope_parameters
             kind, settings = (kind[layer_type], settings[layer_type]) if layer_type else (kind, settings)
-            if kind == "longrope" or "dynamic" in kind:
-                limit = (
-                    settings["original_max_position_embeddings"] if kind == "longrope" else rotary.original_max_seq_len
-                )
-                self.interface.position_limit = min(self.interface.position_limit, limit - 1)
+            if kind == "longrope":  # It has other frequencies for a call that goes past the original context.
+                context = settings["original_max_position_embeddings"]
+                self.interface.unsteady_positions.append((context - 1, context + 1))
+            elif "dynamic" in kind:
+                self.interface.unsteady_positions.append((rotary.original_max_seq_len - 1, math.inf))
         arguments = [layer_type] if layer_type else []
         return self.position_input(functools.partial(_angles, rotary._target, size, arguments), size)
 
@@ -131,6 +130,10 @@ class ModelBuilder(Builder):
     def refuse_noise(self, module: Part, amount: str) -> None:
         if getattr(module, amount, 0) and module.training:
             raise Unfusable(f"the model is in training mode, with {amount}")
+
+
+def _embedding_scale(module: Any, _: str) -> float:
+    return module.embed_scale.to(module.weight.dtype).item() if hasattr(module, "embed_scale") else 1
 
 
 def _angles(rotary: nn.Module, size: int, arguments: list[str], positions: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class Sequences:
         return self._ids
 
     def extend(self, logits: Tensor) -> list[int]:
-        """Returns the new tokens. `logits` may be changed."""
+        """Returns the new tokens."""
         if self._processors or self._scores is not None or self._logits is not None:
             raw = logits.clone()  # The caller reuses its memory, and a processor may keep what it gets.
             logits = self._processors(self.ids(), raw)
@@ -72,10 +72,8 @@ class Sequences:
                 self._scores += (logits,)
             if self._logits is not None:
                 self._logits += (raw,)
-        for length, end_tokens in self._min_lengths:
-            if self._prompt + len(self.columns) < length:
-                logits = logits.index_fill(1, end_tokens[end_tokens < logits.shape[1]], -math.inf)
-        tokens = self._choose(logits)
+        length = self._prompt + len(self.columns)
+        tokens = self._choose(logits, [token for least, ends in self._min_lengths if length < least for token in ends])
         if self._pad_token is not None:
             tokens = [token if live else self._pad_token for token, live in zip(tokens, self._unfinished, strict=True)]
         self.columns.append(tokens)
@@ -115,8 +113,8 @@ def _pop_warpers(processors: list[Any]) -> dict[str, Any]:
     return settings
 
 
-def _min_length(processor: Any) -> tuple[int, Tensor]:
+def _min_length(processor: Any) -> tuple[int, list[int]]:
     """The length below which some tokens are ruled out, and those tokens."""
     if type(processor) is generation.MinLengthLogitsProcessor:
-        return processor.min_length, processor.eos_token_id.flatten()
-    return processor.prompt_length_to_skip + processor.min_new_tokens, processor.eos_token_id.flatten()
+        return processor.min_length, processor.eos_token_id.flatten().tolist()
+    return processor.prompt_length_to_skip + processor.min_new_tokens, processor.eos_token_id.flatten().tolist()

@@ -51,9 +51,10 @@ class FusedForward(Method):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """The fused call. If it raises, the cache holds what it held."""
         model = self.__wrapped__.__self__
+        parameters = _parameters(self.__wrapped__.__func__)
         check_environment()
         loaded = self.programs.load(model)
-        interface, given = loaded.interface, dict(zip(_parameters(type(model)), args, strict=False), **kwargs)
+        interface, given = loaded.interface, dict(zip(parameters, args, strict=False), **kwargs)
         ids, mask, positions, cache, use_cache = (
             given.get(name) for name in ("input_ids", "attention_mask", "position_ids", "cache", "use_cache")
         )
@@ -81,7 +82,7 @@ class FusedForward(Method):
         at_once = cache is None or last_seen is not None
         chunk = tokens if at_once else min(tokens, max(_SHORTEST_CHUNK, _CHUNK_ROWS // sequences))
         # A decoder that takes `logits_to_keep` may return only that many hidden states.
-        kept = given.get("logits_to_keep") if "logits_to_keep" in _parameters(type(model)) else None
+        kept = given.get("logits_to_keep") if "logits_to_keep" in parameters else None
         skipped = tokens - kept if type(kept) is int and 0 < kept < tokens and not at_once else 0
         hidden = embeddings.new_empty(sequences, tokens - skipped, loaded.program.output.width)
         _run_in_chunks(loaded.program, state, inputs, hidden, skipped, chunk)
@@ -104,8 +105,8 @@ def _run_in_chunks(
 
 
 @functools.cache
-def _parameters(decoder_class: Any) -> list[str]:
-    return list(inspect.signature(decoder_class.forward).parameters)[1:-1]  # between `self` and `**kwargs`
+def _parameters(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:-1]  # between `self` and `**kwargs`
 
 
 def check_environment() -> None:

@@ -11,7 +11,7 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from mxquant._pickling import picklable
 from mxquant.engine import Unfusable
 from mxquant.engine.lookup import PromptLookup
-from mxquant.hf.fusing.builder import ProgramCache
+from mxquant.hf.fusing.builder import Loaded, ProgramCache
 from mxquant.hf.fusing.choosing import Sequences
 from mxquant.hf.fusing.forward import check_arguments, check_environment
 from mxquant.hf.fusing.methods import Method
@@ -54,12 +54,12 @@ class FusedGenerate(Method):
                 raise Unfusable("the model has a generate of its own, or the arguments do not fit it")
             _prepare_arguments(generate.__self__, given)
             check_environment()
-            self.programs.load(generate.__self__)
+            loaded = self.programs.load(generate.__self__)
         except Unfusable as reason:
             self.fallbacks[str(reason)] += 1
         else:
             # transformers gives the streamer the prompt, but does not pass it on to a custom loop.
-            loop = functools.partial(_decode, self, given.get("streamer"))
+            loop = functools.partial(_decode, self, loaded, given.get("streamer"))
             return generate(given.pop("inputs", None), **given | {"custom_generate": loop})
         return generate(*args, **kwargs)
 
@@ -86,6 +86,7 @@ def _prepare_arguments(model: Any, given: dict[str, Any]) -> None:
 
 def _decode(
     method: FusedGenerate,
+    loaded: Loaded,
     streamer: Any,
     model: Any,
     input_ids: Tensor,
@@ -103,14 +104,15 @@ def _decode(
     del outputs
     longest_draft = min(generation_config.prompt_lookup_num_tokens or 0, _LONGEST_DRAFT) if len(input_ids) == 1 else 0
     try:
-        while not text.done:  # It starts again if user code changes the model.
-            loaded = method.programs.load(model)
+        while not text.done:
+            loaded = method.programs.load(model) if text.runs_user_code else loaded
             steps = NativeSteps(loaded, model, model_kwargs, text.columns, longest_draft)
-            costly = loaded.interface.has_experts or loaded.interface.states
-            tokens, cost = text.ids()[0].tolist(), _HIGH_DRAFT_COST if costly else _DRAFT_COST
-            _decode_natively(
-                text, steps, PromptLookup(tokens, cost) if longest_draft else None, longest_draft, users_cache
-            )
+            cost = _HIGH_DRAFT_COST if loaded.interface.has_experts or loaded.interface.states else _DRAFT_COST
+            lookup = PromptLookup(text.ids()[0].tolist(), cost) if longest_draft else None
+            is_stuck = _decode_natively(text, steps, lookup, longest_draft, users_cache)
+            steps.commit()
+            if is_stuck:
+                text.extend(forward_step(model, text.ids(), model_kwargs, len(text.columns)))
     except Unfusable as reason:
         method.fallbacks[str(reason)] += 1
     while not text.done:
@@ -120,28 +122,26 @@ def _decode(
 
 def _decode_natively(
     text: Sequences, steps: NativeSteps, lookup: PromptLookup | None, longest_draft: int, users_cache: bool
-) -> None:
-    """Extend the text until it ends, the model changes or Unfusable is raised. The cache is left up to date.
+) -> bool:
+    """Extend the text until it ends or user code changes the model or the cache. True means that a step was refused.
 
     Each token is chosen from the model's logits as it would be without a draft. The draft only supplies the logits for
     the following token early, which are used if it guessed this one. So it changes no token and no probability.
     """
     is_current = True
-    try:
-        while is_current and not text.done:
-            draft = lookup.draft(int(min(longest_draft, text.remaining - 1))) if lookup else []
-            for index, logits in enumerate(steps.run(draft)):
-                if users_cache and text.runs_user_code and not lookup:  # That code may look into the cache.
-                    steps.commit()
-                token = text.extend(logits)[0]
-                if lookup:
-                    lookup.append(token)
-                is_current = not text.runs_user_code or steps.is_current()
-                if text.done or not is_current or index == len(draft) or token != draft[index]:
-                    break
-            if draft:
-                steps.reject()
-    except Unfusable:
-        steps.commit()
-        raise
-    steps.commit()
+    while is_current and not text.done:
+        draft = lookup.draft(int(min(longest_draft, text.remaining - 1))) if lookup else []
+        if not (results := steps.run(draft)):
+            return True
+        if users_cache and text.runs_user_code and not lookup:  # That code may look into the cache.
+            steps.commit()
+        for logits, guess in zip(results, [*draft, None], strict=False):
+            token = text.extend(logits)[0]
+            if lookup:
+                lookup.append(token)
+            is_current = not text.runs_user_code or steps.is_current()
+            if text.done or not is_current or token != guess:
+                break
+        if draft:
+            steps.reject()
+    return False

@@ -131,8 +131,9 @@ class Reader:
         if owner is kind and file and file.__name__ not in [base.__module__ for base in kind.__mro__]:
             raise Unfusable(f"{kind.__name__}.{name} has been replaced by {function.__qualname__}")
         if file and file.__name__ == kind.__module__:
-            used.update(function.__code__.co_names)
-            for callee in function.__code__.co_names:
+            # Names such as `to` and `float` are a tensor's methods here, not the module's.
+            used.update(each for each in function.__code__.co_names if not hasattr(nn.Module, each))
+            for callee in sorted(used):
                 for scope in kind, file, nn.functional:
                     if callable(value := getattr(scope, callee, None)) and not isinstance(value, type):
                         used |= self._check_function(kind, scope, callee)
@@ -163,7 +164,8 @@ class Part:
 
     def __init__(self, reader: Reader, target: Any, path: str = "") -> None:
         # The root holds the facts, and should be freed without the garbage collector.
-        self._reader, self._target, self._path = reader, target if path else weakref.proxy(target), path
+        self._target: Any = target if path else weakref.proxy(target)
+        self._reader, self._path = reader, path
         self._entered = not isinstance(target, nn.Module)
 
     def _enter(self, *class_names: str, hooks_run: bool = False) -> "Part":

@@ -73,7 +73,7 @@ def _working_copy(cache: Any, state: RecurrentState, sequences: int) -> Tensor:
     values = torch.zeros(sequences, *state.shape, dtype=torch.float32, device="cpu")
     if cache is None:
         return values
-    layer = cache.layers[state.layer] if state.layer < len(cache.layers) else None
+    layer: Any = cache.layers[state.layer] if state.layer < len(cache.layers) else None
     if type(layer) is not LinearAttentionLayer or layer.record_past:
         raise Unfusable("the cache lacks a recurrent layer, or records its past states")
     if layer.has_previous_state[0]:

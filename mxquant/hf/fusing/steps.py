@@ -1,6 +1,8 @@
 """The two ways in which the decoding loop gets the logits for its next tokens: from a program, or from `forward`."""
 
 import ctypes
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,29 +61,39 @@ class NativeSteps:
     ) -> None:
         """`kwargs` are the model's arguments after the prompt, and `draft` is the length of the longest draft."""
         check_arguments(model.config, kwargs, _PROMPT_ONLY)
-        self._loaded, self._columns, self._hooks = loaded, columns, hooks_registered()
+        self._loaded, self._columns, self._hooks, self._cache = loaded, columns, hooks_registered(), kwargs["cache"]
         interface, sequences = loaded.interface, len(columns[0])
         embedding: Any = interface.embeddings["inputs_embeds"][1]
-        self._state = open_state(kwargs["cache"], interface, sequences, embedding.weight.dtype)
+        self._state = open_state(self._cache, interface, sequences, embedding.weight.dtype)
         self._prompt = self._state.length - (len(columns) - 1)
         self._mask = padding_mask(kwargs.get("attention_mask"), sequences, self._prompt)
         positions = kwargs.get("position_ids")
         self._first = (
             torch.tensor([[self._prompt - 1]], device="cpu") if positions is None else positions[..., -1:]
         ) + 1
-        self._limit = interface.position_limit - int(self._first.max())  # of the tokens that can be read
+        start, read = int(self._first.max()), len(columns) - 1
+        ahead = [first - start for first, end in interface.unsteady_positions if start + read < end]
+        self._limit = min(ahead, default=math.inf)  # of the generated tokens that can be read
+        if any(first <= start + read and end == math.inf for first, end in interface.unsteady_positions):
+            raise Unfusable("the rotary embedding changes with the length of the text")
         self._vocabulary = embedding.weight.shape[0]
         self._placeholders = {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
         rows = draft + _MOST_UNREAD + 1 if draft else 1
         self._runner, self._ids = Runner(loaded.program, rows * sequences), (ctypes.c_int64 * (rows * sequences))()
         self._state.step.ids = self._ids
         self._logits = self._runner.view(loaded.program.output, rows, sequences).unbind()
-        self._tables: dict[Buffer, Tensor] = {}
+        self._tables: list[tuple[Buffer, Tensor, int, int]] = []  # with the address of each, and its bytes a token
         self._tables_start = self._tables_end = 0
         self._snapshot = self._state.snapshot() if draft else (0, [])
+        self._published: list[Any] = []  # the cache's tensors, while it is up to date
 
     def is_current(self) -> bool:
-        """Whether the model still has the modules, weights and hooks that the program was built from."""
+        """Whether the model still has the modules, weights and hooks that the program was built from.
+
+        After a `commit`, the cache must also still have the tensors that it was given.
+        """
+        if self._published and not _are_same(self._published, _tensors(self._cache)):
+            return False
         if self._hooks == (hooks := hooks_registered()):
             return self._loaded.facts.are_current(quick=True)
         self._hooks = hooks
@@ -90,24 +102,25 @@ class NativeSteps:
     def run(self, draft: Sequence[int] = (), end: int | None = None) -> Sequence[Tensor]:
         """Read the columns up to `end` and then a draft. Returns the logits after the last column and each draft token.
 
-        The draft may be cut short. The next call overwrites the logits.
+        The draft may be left out, and the next call overwrites the logits. There are none if the last column needs
+        `forward_step`: it has an image's placeholder, say, or the rotary embedding switches its frequencies there.
         """
         state, read = self._state, self._state.length - self._prompt
         unread = self._columns[read:end]
-        if read + len(unread) > self._limit:
-            raise Unfusable("the rotary embedding changes with the length of the text")
+        ids: list[Any] = [token for column in unread for token in column]
+        if read + len(unread) > self._limit or not self._is_text(ids):
+            return ()
         if len(unread) > _MOST_UNREAD or read + len(unread) + len(draft) > self._limit or not self._is_text(draft):
             draft = ()
-        ids, count = [*(token for column in unread for token in column), *draft], len(unread) + len(draft)
-        if not self._is_text(ids):
-            raise Unfusable("a token is outside the vocabulary, or stands for an image or a sound")
+        ids, count = [*ids, *draft], len(unread) + len(draft)
         if read + count > self._tables_end:
             self._prepare(read, max(count, min(_LOOK_AHEAD, self._limit - read)))
-        for buffer, table in self._tables.items():
-            self._runner.bind(buffer, table.data_ptr() + 4 * (read - self._tables_start) * table.stride(0))
+        for buffer, _, address, pitch in self._tables:
+            self._runner.bind(buffer, address + (read - self._tables_start) * pitch)
         self._ids[: len(ids)] = ids
         if draft:
             self._snapshot = state.snapshot()
+        self._published = []
         state.append(self._runner, count)
         return self._logits[len(unread) - 1 : count]
 
@@ -116,10 +129,12 @@ class NativeSteps:
         self._state.truncate(self._prompt + len(self._columns) - 1, self._snapshot)
 
     def commit(self) -> None:
-        """Leave the cache with every token but the last, as transformers does."""
+        """Leave the cache with every token that has been read, which includes all columns but the last."""
         if self._state.length - self._prompt < len(self._columns) - 1:
             self.run(end=-1)
-        self._state.commit()
+        if not self._published:
+            self._state.commit()
+            self._published = _tensors(self._cache)
 
     def _is_text(self, ids: Sequence[int]) -> bool:
         return all(0 <= token < self._vocabulary and token not in self._placeholders for token in ids)
@@ -128,10 +143,21 @@ class NativeSteps:
         sequences, positions = len(self._columns[0]), self._first + torch.arange(first, first + count, device="cpu")
         inputs = position_inputs(self._loaded.interface, positions, sequences, count)
         # Tokens come first, so that a step's rows are contiguous: it has either one token or one sequence.
-        self._tables = {buffer: x.transpose(0, 1).float().contiguous() for buffer, x in inputs.items()}
+        tables = {buffer: x.transpose(0, 1).float().contiguous() for buffer, x in inputs.items()}
+        self._tables = [(buffer, x, x.data_ptr(), x[0].nbytes) for buffer, x in tables.items()]
         self._tables_start, self._tables_end = first, first + count
         if self._mask is not None:
             self._state.set_mask(torch.cat([self._mask, self._mask.new_ones(sequences, self._tables_end)], 1))
+
+
+def _tensors(cache: Any) -> list[Any]:
+    layers = list(map(vars, cache.layers))
+    states = (state for layer in layers for state in layer.get("recurrent_states", {}).values())
+    return [*(layer.get(name) for layer in layers for name in ("keys", "values")), *states]
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def forward_step(model: Any, ids: Tensor, kwargs: dict[str, Any], generated: int) -> Tensor:
