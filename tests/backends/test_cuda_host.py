@@ -161,13 +161,16 @@ def test_bad_arguments_launch_nothing(host_kernels, shim):
     assert shim.operations == 0
 
 
-def test_the_shim_faults_on_a_misaligned_access_and_recovers(host_kernels):
+def test_a_misaligned_access_is_a_fault_that_lasts(host_kernels, shim):
     x = torch.ones(65)
     packed = Packed.empty((64,), Format("int8"), "cpu")
     record = abi.Format(6, 32)
     out = abi.Packed(ctypes.addressof(record), packed.qdata.data_ptr(), packed.scale.data_ptr())
     status = host_kernels.library.mxq_cast(abi.Context(), abi.Dense(x.data_ptr() + 2, 1, 64, 1, 0), out, abi.Rounding())
     assert host_kernels.library.mxq_error(status) == b"misaligned address"
+    with pytest.raises(RuntimeError, match="misaligned address"):
+        host_kernels.cast(x[1:], packed)
+    shim.fault = 0  # as in a new process
     host_kernels.cast(x[1:], packed)
     assert packed.qdata.tolist() == [64] * 64
 

@@ -27,7 +27,15 @@ BACKENDS = [NAME, *([pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.
 # The shim's fibers need GCC's __builtin_longjmp, which clang lacks on some targets.
 COMPILER = "g++"
 SANITIZE = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fcf-protection=none", "-pthread")
+_FLAGS = (
+    "-std=c++17",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-fcf-protection=none",
+    "-pthread",
+)
 _WARNINGS = ("-Wall", "-Wno-unknown-pragmas", "-Wno-psabi")
 
 
@@ -40,7 +48,10 @@ class State(ctypes.Structure):
             for name in ("operations", "on_target", "widest_product", "bank_phases", "bank_conflicts")
         ),
         ("stream", ctypes.c_void_p),
-        *((name, ctypes.c_int32) for name in ("device", "next_error", "skip", "edge_blocks", "processors", "old_code")),
+        *(
+            (name, ctypes.c_int32)
+            for name in ("device", "next_error", "skip", "edge_blocks", "processors", "fault", "old_code")
+        ),
     )
 
 

@@ -33,9 +33,11 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t : int32_t {
   cudaSuccess = 0,
+  cudaErrorMemoryAllocation = 2,
   cudaErrorInvalidConfiguration = 9,
   cudaErrorInvalidDevice = 101,
   cudaErrorNoKernelImageForDevice = 209,
+  cudaErrorIllegalAddress = 700,
   cudaErrorMisalignedAddress = 716,
   cudaErrorLaunchFailure = 719,
 };
@@ -64,7 +66,7 @@ constexpr size_t kGatherBytes = 48;
 cudaError_t describe(const void* kernel, bool is_probe, cudaFuncAttributes& attributes);
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, void (*thread)(void*), void* state);
-// Ends the launch, which returns `error`.
+// Ends the launch. It returns `error`, and so does every later one.
 [[noreturn]] void fault(cudaError_t error);
 // Room for a value from each lane of the warp. It stays valid until the second warp barrier from now.
 void* warp_buffer();
@@ -147,6 +149,8 @@ inline uint32_t __ballot_sync(uint32_t mask, bool value, int site = __builtin_LI
 inline bool __all_sync(uint32_t mask, bool value, int site = __builtin_LINE()) {
   return __ballot_sync(mask, value, site) == 0xFFFFFFFF;
 }
+
+inline float __saturatef(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
 
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 

@@ -33,6 +33,7 @@ struct ShimState {
   int32_t skip;            //
   int32_t edge_blocks;     // if set, only so many thread blocks run at each end of a grid; if negative, none
   int32_t processors;      // the GPU's multiprocessors, if not kProcessors
+  int32_t fault;           // the error of a kernel that faulted, which all later calls return, as on a GPU
   int32_t old_code;        // if set, the kernels seem to be sm_75's
 };
 
@@ -187,9 +188,11 @@ void run_block(bool falling) {
 }
 
 cudaError_t planted_error() {
+  if (shim_state.fault) return cudaError_t(shim_state.fault);
   if (!shim_state.next_error || shim_state.skip-- > 0) return cudaSuccess;
   const cudaError_t error = cudaError_t(shim_state.next_error);
   shim_state.next_error = shim_state.skip = 0;
+  if (error >= cudaErrorIllegalAddress && error <= cudaErrorLaunchFailure) shim_state.fault = error;
   return error;
 }
 
@@ -248,6 +251,7 @@ cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, void (*thr
   }
   fesetenv(&environment);
   if (launch_error) {
+    shim_state.fault = launch_error;
     for (Fiber& fiber : fibers) fiber.started = false;
   }
   return launch_error;
@@ -308,6 +312,10 @@ int32_t shim_forget_kernels() { return int32_t(std::exchange(shim::launched, {})
 
 const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {
+    case cudaErrorMemoryAllocation:
+      return "out of memory";
+    case cudaErrorIllegalAddress:
+      return "an illegal memory access was encountered";
     case cudaErrorInvalidConfiguration:
       return "invalid configuration argument";
     case cudaErrorInvalidDevice:
