@@ -132,12 +132,12 @@ class Builder:
     def add_linear(self, residual: Buffer, x: Buffer, matrix: Matrix, factor: float = 1) -> None:
         """residual += factor * matrix(x)"""
         _require(matrix.shape == (residual.width, x.width))
-        self.emit("add_linear", [x], [residual, residual.width], factors=[factor], matrices=[matrix])
+        self.emit("add_linear", [x], [residual], factors=[factor], matrices=[matrix])
 
     def gated(self, x: Buffer, gate: Matrix, up: Matrix, activation: str) -> Buffer:
         """activation(gate(x)) * up(x)"""
         _require(gate.shape == up.shape and up.shape[1:] == (x.width,))
-        return self.emit("gated", [x], [up.shape[0]] * 2, sizes=[ACTIVATIONS.index(activation)], matrices=[gate, up])[0]
+        return self.emit("gated", [x], [up.shape[0]], sizes=[ACTIVATIONS.index(activation)], matrices=[gate, up])[0]
 
     def rope(self, x: Buffer, angles: Buffer, head_size: int) -> None:
         """Rotate the first `angles.width` values of each head. `angles` holds the cosines and then the sines."""

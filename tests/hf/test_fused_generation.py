@@ -4,6 +4,7 @@ import _thread
 import copy
 import functools
 import sys
+import types
 
 import pytest
 import test_fusing
@@ -136,6 +137,21 @@ def test_processors_may_read_the_cache_and_without_drafts_edit_it(pair, oracle, 
         output = generate(model, REPEATS, cache=cache, logits_processor=[edit], **FULL, **settings)
         results.append((torch.stack(output.logits), cache.layers[0].values))
     assert max(map(relative_error, *results)) < 1e-3
+
+
+def test_changes_between_calls_of_generate_and_in_a_streamer(pair):
+    model, summary, twin = models = pair()
+
+    def replace_norms(model, tokens=None):
+        model.model.norm.weight.data = model.model.norm.weight.data.roll(1)
+        model.model.layers[0].input_layernorm.weight.data = model.model.norm.weight.data / 2
+
+    for change in id, id, lambda m: setattr(m.model.layers[0].self_attn, "scaling", -1.0), id, replace_norms:
+        change(model), change(twin)
+        assert_same(models)
+    streamers = (types.SimpleNamespace(put=functools.partial(replace_norms, each), end=tuple) for each in (model, twin))
+    assert torch.equal(generate(model, streamer=next(streamers)), generate(twin, streamer=next(streamers)))
+    assert not summary.fallbacks
 
 
 def test_a_static_cache_and_guidance(pair, oracle):

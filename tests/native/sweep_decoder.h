@@ -82,9 +82,8 @@ struct Program : Operands {
                                    {heads, key_heads, size, pick({0, 0, 1, 9, 300})},
                                    {0.5f, float(pick({0, 5}))},
                                    {pick(2) ? dense(heads) : mxq_values{}}});
-    add({"add_linear", {mixed}, {x, buffer(width)}, {}, {0.5f}}, {matrix(q.width, width)});
-    mxq_operand y = add({"gated", {normed}, {buffer(inner), buffer(inner)}, {pick(5)}},
-                        {matrix(width, inner), matrix(width, inner)});
+    add({"add_linear", {mixed}, {x}, {}, {0.5f}}, {matrix(q.width, width)});
+    mxq_operand y = add({"gated", {normed}, {buffer(inner)}, {pick(5)}}, {matrix(width, inner), matrix(width, inner)});
     y = add({"multiply", {buffer(pick(2) ? inner : 1), y}, {buffer(inner)}, {pick(5)}});
     const int64_t factors = pick(2) ? inner : 1;
     add({"scale", {y}, {buffer(inner)}, {factors}, {}, {dense(factors)}});

@@ -1,6 +1,6 @@
 """`hf.fuse_`: the adapter between a transformers model and the engine.
 
-`builder` and `programs` turn the model into a program, through `reading`, which notices when that is out of date.
+`builder` and `programs` turn the model into a program, through `reading`. `facts` notices when it is out of date.
 `forward` runs it for one call of the decoder, and `generation` for a whole decoding loop, with `steps` and `choosing`.
 `state` and `cache` hold what it keeps between tokens. `methods` attaches all this to the model.
 """

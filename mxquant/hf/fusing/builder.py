@@ -1,5 +1,6 @@
 """From a transformers model to a program of the engine, which is built again whenever the model changes."""
 
+import contextvars
 import functools
 import math
 import pkgutil
@@ -14,8 +15,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from mxquant.engine import Buffer, Builder, Matrix, Program, Unfusable
 from mxquant.formats import DENSE_DTYPES
 from mxquant.hf.families import FAMILIES, Family
+from mxquant.hf.fusing.facts import Facts
 from mxquant.hf.fusing.masks import MaskRule
-from mxquant.hf.fusing.reading import Facts, Part, Reader
+from mxquant.hf.fusing.reading import Part, Reader
 
 _ACTIVATIONS = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
@@ -164,12 +166,17 @@ class Loaded(NamedTuple):
     weights: list[torch.UntypedStorage]
 
 
+# While the decoding loop runs a prompt: the facts of its program, just checked. They include those of `forward`'s.
+checked_facts = contextvars.ContextVar[Facts | None]("checked_facts", default=None)
+
+
 class ProgramCache:
     """The latest program that `write(builder, model)` gave for one model, or why it gave none."""
 
     def __init__(self, write: Callable[[ModelBuilder, Part], Buffer], generates: bool) -> None:
         self._write, self._generates = write, generates
         self._latest: tuple[Facts, tuple[Program, Interface] | str] | None = None
+        self._implied: tuple[Facts | None, Facts | None] = None, None  # The first were current when the second were.
 
     def load(self, model: nn.Module) -> Loaded:
         if (latest := self._latest) is not None:
@@ -178,7 +185,7 @@ class ProgramCache:
                 if facts.are_current():
                     raise Unfusable(result)
             # The weights are held first: while they are, no other tensor can have their addresses.
-            elif (weights := result[0].hold()) is not None and facts.are_current():
+            elif (weights := result[0].hold()) is not None and self._are_current(facts):
                 return Loaded(*result, facts, weights)
         self._latest, builder = None, ModelBuilder(model, self._generates)
         facts, interface = builder.reader.facts, builder.interface
@@ -192,3 +199,11 @@ class ProgramCache:
         interface.rounds_activations = builder.rounds_activations
         self._latest = facts, (program, interface)
         return Loaded(program, interface, facts, weights)
+
+    def _are_current(self, facts: Facts) -> bool:
+        pair = facts, checked_facts.get()
+        if pair[1] is None or pair != self._implied:
+            if not facts.are_current():
+                return False
+            self._implied = pair
+        return True

@@ -11,8 +11,9 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from mxquant._pickling import picklable
 from mxquant.engine import Unfusable
 from mxquant.engine.lookup import PromptLookup
-from mxquant.hf.fusing.builder import Loaded, ProgramCache
+from mxquant.hf.fusing.builder import Loaded, ProgramCache, checked_facts
 from mxquant.hf.fusing.choosing import Sequences
+from mxquant.hf.fusing.facts import Watch
 from mxquant.hf.fusing.forward import check_arguments, check_environment
 from mxquant.hf.fusing.methods import Method
 from mxquant.hf.fusing.steps import NativeSteps, forward_step, language_model, last_logits
@@ -59,7 +60,7 @@ class FusedGenerate(Method):
             self.fallbacks[str(reason)] += 1
         else:
             # transformers gives the streamer the prompt, but does not pass it on to a custom loop.
-            loop = functools.partial(_decode, self, loaded, given.get("streamer"))
+            loop = functools.partial(_decode, self, loaded, Watch(loaded.facts), given.get("streamer"))
             return generate(given.pop("inputs", None), **given | {"custom_generate": loop})
         return generate(*args, **kwargs)
 
@@ -87,6 +88,7 @@ def _prepare_arguments(model: Any, given: dict[str, Any]) -> None:
 def _decode(
     method: FusedGenerate,
     loaded: Loaded,
+    watch: Watch,
     streamer: Any,
     model: Any,
     input_ids: Tensor,
@@ -98,18 +100,23 @@ def _decode(
     """Greedy search or sampling. The prompt goes through the model's `forward`, which knows about images and such."""
     users_cache = getattr(model_kwargs["cache"], "_is_user_defined", False)
     text = Sequences(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-    outputs = model._prefill(input_ids, generation_config, model_kwargs)
+    outer = checked_facts.set(loaded.facts if not text.runs_user_code or watch.sees_no_change() else None)
+    try:
+        outputs = model._prefill(input_ids, generation_config, model_kwargs)
+    finally:
+        checked_facts.reset(outer)
     model_kwargs["cache"] = outputs.cache
     text.extend(last_logits(outputs))
     del outputs
     longest_draft = min(generation_config.prompt_lookup_num_tokens or 0, _LONGEST_DRAFT) if len(input_ids) == 1 else 0
     try:
         while not text.done:
-            loaded = method.programs.load(model) if text.runs_user_code else loaded
+            if text.runs_user_code and not watch.sees_no_change():
+                watch = Watch((loaded := method.programs.load(model)).facts)
             steps = NativeSteps(loaded, model, model_kwargs, text.columns, longest_draft)
             cost = _HIGH_DRAFT_COST if loaded.interface.has_experts or loaded.interface.states else _DRAFT_COST
             lookup = PromptLookup(text.ids()[0].tolist(), cost) if longest_draft else None
-            is_stuck = _decode_natively(text, steps, lookup, longest_draft, users_cache)
+            is_stuck = _decode_natively(text, steps, watch, lookup, longest_draft, users_cache)
             steps.commit()
             if is_stuck:
                 text.extend(forward_step(model, text.ids(), model_kwargs, len(text.columns)))
@@ -121,7 +128,12 @@ def _decode(
 
 
 def _decode_natively(
-    text: Sequences, steps: NativeSteps, lookup: PromptLookup | None, longest_draft: int, users_cache: bool
+    text: Sequences,
+    steps: NativeSteps,
+    watch: Watch,
+    lookup: PromptLookup | None,
+    longest_draft: int,
+    users_cache: bool,
 ) -> bool:
     """Extend the text until it ends or user code changes the model or the cache. True means that a step was refused.
 
@@ -139,7 +151,7 @@ def _decode_natively(
             token = text.extend(logits)[0]
             if lookup:
                 lookup.append(token)
-            is_current = not text.runs_user_code or steps.is_current()
+            is_current = not text.runs_user_code or (watch.sees_no_change() and not steps.cache_was_edited())
             if text.done or not is_current or token != guess:
                 break
         if draft:

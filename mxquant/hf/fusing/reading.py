@@ -1,11 +1,10 @@
 """Reading a model so that every fact which a program relies on is recorded, and can be checked again before a call."""
 
-import copy
 import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import transformers
@@ -13,84 +12,28 @@ from torch import Tensor, nn
 
 from mxquant._torch_private import CHILDREN, FORWARD_HOOKS, TENSOR_TABLES
 from mxquant.engine import Unfusable
+from mxquant.hf.fusing import facts
 from mxquant.hf.fusing.methods import Method
-from mxquant.tensor import MXTensor
 
 # transformers wraps some functions with the `kernels` package, if that is installed.
 _LIBRARIES = ("torch.", "transformers.", "kernels.")
-
-
-def _addresses(table: dict[str, Any], name: str) -> Any:
-    x = table[name]
-    if isinstance(x, MXTensor):
-        return x.qdata.data_ptr(), x._scale.data_ptr(), x.tensor_scale is None or x.tensor_scale.data_ptr()
-    return x is None or x.data_ptr()
-
-
-def _layout(table: dict[str, Any], name: str) -> Any:
-    x = table[name]
-    if isinstance(x, MXTensor):
-        return x.format, x._length, x.axis, x.activations, x.qdata.shape, x.qdata.is_contiguous()
-    return x is None or (type(x), x.shape, x.dtype, x.is_contiguous())
-
-
-def _outline(module: Any, _: str) -> Any:
-    """Changes if a module gets another class, a hook, or an attribute such as its own `forward`."""
-    table = vars(module)
-    return module.__class__, len(table), *table[FORWARD_HOOKS[0]], *table[FORWARD_HOOKS[1]]
-
-
-def _children(table: dict[str, nn.Module], _: str) -> Any:
-    return tuple(table.values())
-
-
-def _attribute(owner: Any, name: str) -> Any:
-    return getattr(owner, name, AttributeError)
-
-
-class Facts:
-    """Results of probes of a model. It holds no tensor, and the kernels see writes to a weight without its help."""
-
-    def __init__(self) -> None:
-        self._columns: dict[Callable[[Any, str], Any], tuple[list[Any], list[str], list[Any]]] = {}
-        self._known: set[tuple[Any, int, str]] = set()
-
-    def record(self, probe: Callable[[Any, str], Any], owner: Any, name: str = "") -> Any:
-        value = probe(owner, name)
-        if (key := (probe, id(owner), name)) not in self._known:
-            self._known.add(key)
-            owners, names, values = self._columns.setdefault(probe, ([], [], []))
-            owners.append(owner)
-            names.append(name)
-            values.append(copy.copy(value) if isinstance(value, list | dict) else value)
-        return value
-
-    def are_current(self, quick: bool = False) -> bool:
-        """Whether every probe gives what it gave. A `quick` check sees only replaced modules and weights."""
-        try:
-            return all(
-                list(map(probe, owners, names)) == values
-                for probe, (owners, names, values) in self._columns.items()
-                if not quick or probe in (_addresses, _children)
-            )
-        except (AttributeError, KeyError, TypeError, RuntimeError):  # Something has become another kind of thing.
-            return False
 
 
 class Reader:
     """Decides which modules the kernels may stand in for: those that run only the code that transformers shipped."""
 
     def __init__(self, root: nn.Module, names: dict[int, str]) -> None:
-        self.facts, self.names = Facts(), names
+        self.facts, self.names = facts.Facts(), names
         self.files = {type(root).__module__}  # those of the family's own classes
         self._code: dict[tuple[type, Any, str], set[str]] = {}
 
     def enter(self, module: Any, path: str, class_names: tuple[str, ...] = ()) -> None:
         """The module must be of one of the family's own classes, or else of a class of torch that is named."""
         kind, path = module.__class__, path or "the model"
-        self.facts.record(_outline, module)
+        self.facts.record(facts.outline, module)
+        self.facts.record(facts.hooks, module)
         if children := getattr(module, CHILDREN):
-            self.facts.record(_children, children)
+            self.facts.record(facts.children, children)
         named = kind.__name__ in class_names and kind.__module__.startswith(("torch.nn.", "transformers."))
         if not (named if class_names else kind.__module__ in self.files or kind is nn.ModuleList):
             cause = "has an adapter" if hasattr(module, "base_layer") else f"is a {kind.__module__}.{kind.__name__}"
@@ -126,7 +69,7 @@ class Reader:
         if (kind, owner, name) in self._code:
             return self._code[kind, owner, name]
         used = self._code[kind, owner, name] = set()
-        function = _library_code(self.facts.record(_attribute, owner, name), f"{owner.__name__}.{name}")
+        function = _library_code(self.facts.record(facts.attribute, owner, name), f"{owner.__name__}.{name}")
         file = sys.modules.get(getattr(function, "__globals__", {}).get("__name__", ""))
         if owner is kind and file and file.__name__ not in [base.__module__ for base in kind.__mro__]:
             raise Unfusable(f"{kind.__name__}.{name} has been replaced by {function.__qualname__}")
@@ -183,12 +126,12 @@ class Part:
             if (child := getattr(target, CHILDREN).get(name)) is not None:
                 return Part(reader, child, path)
             for table in (getattr(target, each) for each in (*TENSOR_TABLES, "__dict__")):
-                if name in table and (isinstance(value := table[name], Tensor) or table is not vars(target)):
-                    reader.facts.record(_addresses, table, name)
-                    reader.facts.record(_layout, table, name)
+                if name in table and (isinstance(table[name], Tensor) or table is not vars(target)):
+                    reader.facts.record(facts.tensor, table, name)
+                    value = table[name]  # after the record, so that a change by another thread is noticed
                     reader.names[id(value)] = path
                     return value
-        if (value := reader.facts.record(_attribute, target, name)) is AttributeError:
+        if (value := reader.facts.record(facts.attribute, target, name)) is AttributeError:
             raise AttributeError(f"{path} is missing")
         return Part(reader, value, path) if isinstance(value, transformers.PreTrainedConfig) else value
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 
-from mxquant._torch_private import hooks_registered
 from mxquant.engine import Buffer, Runner, Unfusable
 from mxquant.hf.families import Family
 from mxquant.hf.fusing.builder import Loaded, ModelBuilder, decoder_family
@@ -61,7 +60,7 @@ class NativeSteps:
     ) -> None:
         """`kwargs` are the model's arguments after the prompt, and `draft` is the length of the longest draft."""
         check_arguments(model.config, kwargs, _PROMPT_ONLY)
-        self._loaded, self._columns, self._hooks, self._cache = loaded, columns, hooks_registered(), kwargs["cache"]
+        self._loaded, self._columns, self._cache = loaded, columns, kwargs["cache"]
         interface, sequences = loaded.interface, len(columns[0])
         embedding: Any = interface.embeddings["inputs_embeds"][1]
         self._state = open_state(self._cache, interface, sequences, embedding.weight.dtype)
@@ -87,17 +86,9 @@ class NativeSteps:
         self._snapshot = self._state.snapshot() if draft else (0, [])
         self._published: list[Any] = []  # the cache's tensors, while it is up to date
 
-    def is_current(self) -> bool:
-        """Whether the model still has the modules, weights and hooks that the program was built from.
-
-        After a `commit`, the cache must also still have the tensors that it was given.
-        """
-        if self._published and not _are_same(self._published, _tensors(self._cache)):
-            return False
-        if self._hooks == (hooks := hooks_registered()):
-            return self._loaded.facts.are_current(quick=True)
-        self._hooks = hooks
-        return self._loaded.facts.are_current()
+    def cache_was_edited(self) -> bool:
+        """Whether other code has replaced the cache's tensors since a `commit` that followed the last step."""
+        return bool(self._published) and not _are_same(self._published, _tensors(self._cache))
 
     def run(self, draft: Sequence[int] = (), end: int | None = None) -> Sequence[Tensor]:
         """Read the columns up to `end` and then a draft. Returns the logits after the last column and each draft token.
