@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     kwargs: dict[str, Any]
     named: dict[str, Any]  # the arguments of both kinds, by the names that `forward` has for them
     masks: list[Tensor]  # False at padding: of the input, and then of the decoder if there is an encoder too
+    select: Callable[[Any], Any] | None = None  # picks the part of the output that counts
 
     def run(self, model: nn.Module, parameters: dict[str, Tensor] | None = None) -> Any:
         """The model's output, with `parameters` in place of its own.
@@ -35,7 +36,8 @@ class Batch(NamedTuple):
         with torch.random.fork_rng(gpus):
             for generator in torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus):
                 generator.manual_seed(_FIRST_SEED + self.number)
-            return functional_call(model, parameters, args, kwargs) if parameters else model(*args, **kwargs)
+            output = functional_call(model, parameters, args, kwargs) if parameters else model(*args, **kwargs)
+        return output if self.select is None else self.select(output)
 
     @property
     def token_ids(self) -> Tensor | None:

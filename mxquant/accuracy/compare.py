@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from mxquant._torch_private import uncompiled
 from mxquant.accuracy.batches import as_batches, evaluating_unchanged
 from mxquant.accuracy.interception import widened_runner
-from mxquant.accuracy.outputs import OutputError, relative_error, sum_of_squares
+from mxquant.accuracy.outputs import OutputError, output_selector, relative_error, sum_of_squares
 from mxquant.accuracy.paging import note_use
 from mxquant.accuracy.report import Layer, Report
 from mxquant.accuracy.sensitivity import Sensitivity
@@ -20,7 +20,13 @@ from mxquant.quantize import Target, has_packable_dtypes, model_bytes, plan
 from mxquant.tensor import MXTensor
 
 
-def compare(dense: nn.Module, quantized: nn.Module, batches: Iterable[Any]) -> Report:
+def compare(
+    dense: nn.Module,
+    quantized: nn.Module,
+    batches: Iterable[Any],
+    *,
+    output: str | int | Callable[[Any], Any] | None = None,
+) -> Report:
     """Run both models on `batches`, and report sizes, the error at the output, and which layers cause it.
 
     Print the report for a table, or call its `plot()`. Neither model is changed. Each layer's share of the error comes
@@ -30,6 +36,9 @@ def compare(dense: nn.Module, quantized: nn.Module, batches: Iterable[Any]) -> R
         dense: the model before quantization. `quantize_` works in place, so quantize a `copy.deepcopy` of it.
         quantized: the same model after.
         batches: as for `gptq_`. Use other data than it was calibrated on.
+        output: the part of the output to score: a name such as "pooler_output", a position, or a function that takes
+            the output and returns tensors. A part with "logits" in its name also gets a KL divergence. By default it
+            is a transformers model's logits or last hidden state, and every floating-point tensor of other outputs.
 
     Returns:
         A report with the totals, and a record for each quantized weight.
@@ -37,13 +46,14 @@ def compare(dense: nn.Module, quantized: nn.Module, batches: Iterable[Any]) -> R
     Raises:
         TypeError: a model is not a module, a batch has the wrong type, or the output holds no floating-point tensor.
         ValueError: the models differ in structure or are swapped, the batches hold no values, or the dense model's
-            output holds a NaN.
+            output holds a NaN or has no such part as `output`.
 
     Warns:
         UserWarning: the dense model gave no usable gradients, so the layers have no shares.
     """
     dense, quantized = uncompiled(dense), uncompiled(quantized)
-    pairs, batches = packed_pairs(dense, quantized), as_batches(batches, dense)
+    pairs, select = packed_pairs(dense, quantized), output_selector(output)
+    batches = [batch._replace(select=select) for batch in as_batches(batches, dense)]
     layers = Sensitivity(dense, [target for target, _ in pairs], lambda index: [pairs[index][1]])
     error, run_quantized = OutputError(dense), widened_runner(quantized)
     with evaluating_unchanged(dense), evaluating_unchanged(quantized):

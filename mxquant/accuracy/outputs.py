@@ -1,13 +1,15 @@
 """The difference between two models' outputs: relative error, and for logits KL divergence and perplexity."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mxquant._messages import listing
 from mxquant._torch_private import tree_leaves
 from mxquant.accuracy.batches import IGNORED, Batch, is_causal
 
@@ -34,6 +36,28 @@ def main_outputs(output: Any) -> list[Tensor]:
     if not tensors:
         raise TypeError(f"the model's output ({type(output).__name__}) holds no floating-point tensor to compare")
     return [torch.atleast_1d(x) for x in tensors]
+
+
+def output_selector(output: str | int | Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
+    """The function that takes this part from a model's output: by its name or its position, or the function itself."""
+    if output is None or callable(output):
+        return output
+    if type(output) not in (str, int):
+        raise TypeError(f"output must be a name, a position or a function of the model's output, not {output!r:.60}")
+    return functools.partial(_part, output)
+
+
+def _part(key: str | int, output: Any) -> Any:
+    parts: Any = output._asdict() if hasattr(output, "_asdict") else output
+    if not isinstance(parts, Mapping):
+        listed = isinstance(output, tuple | list)
+        parts = dict(enumerate(output)) if listed else getattr(output, "__dict__", {})
+    names = [name for name, part in parts.items() if part is not None]
+    name = names[key] if isinstance(key, int) and key not in names and -len(names) <= key < len(names) else key
+    if name not in names:
+        held = f"has {listing([repr(name) for name in names])}" if names else f"is one {type(output).__name__}"
+        raise ValueError(f"output={key!r} is not in the model's output, which {held}")
+    return {"logits" if "logits" in str(name) else "values": parts[name]}
 
 
 def _leaves(output: Any) -> Iterator[Any]:

@@ -223,3 +223,27 @@ def test_a_notebook_shows_the_reports_figures_in_tables_with_names_escaped():
     rows = [[cell.text for cell in row] for row in page.iter("tr")]
     assert [*rows, [page.find("p").text]] == [re.split(r"  +", line) for line in repr(report).splitlines() if line]
     assert rows[6][0] == "<b>11</b>&.weight" and page.find(".//b") is None
+
+
+def test_the_output_to_score_can_be_chosen(oracle):
+    transformers, sizes = oracle("transformers"), dict(hidden_size=32, intermediate_size=64, num_attention_heads=2)
+    dense = transformers.BertModel(transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)).eval()
+    quantize_(packed := copy.deepcopy(dense), "mxfp4")
+    ids = torch.randint(50, (6, 9))
+    with torch.no_grad():
+        exact, rounded = dense(ids), packed(ids)
+    for output, part in [
+        (None, lambda out: out.last_hidden_state),
+        ("pooler_output", lambda out: out.pooler_output),
+        (-1, lambda out: out.pooler_output),
+        (lambda out: out[0].mean(1), lambda out: out[0].mean(1)),
+    ]:
+        report = compare(dense, packed, [ids], output=output)
+        expected = (part(rounded) - part(exact)).norm() / part(exact).norm()
+        assert report.output_error == pytest.approx(float(expected), rel=1e-3)
+        shares = {layer.module: layer.share for layer in report.layers}
+        assert bool(shares["pooler.dense"]) == (output in ("pooler_output", -1))
+    with pytest.raises(ValueError, match=r"output='logits' is not in .* has 'last_hidden_state'"):
+        compare(dense, packed, [ids], output="logits")
+    with pytest.raises(TypeError, match="output must be a name"):
+        compare(dense, packed, [ids], output=1.5)
