@@ -49,7 +49,8 @@ typedef struct {
   int32_t reciprocal;
   int32_t fbgemm;
   int32_t interleaved;
-  int32_t rowwise; /* each row has a tensor scale of its own; such rows are read, but never cast */
+  int32_t rowwise;   /* each row has a tensor scale of its own; such rows are read, but never cast */
+  float fixed_scale; /* a calibrated tensor scale, or 0 to take it from the values */
 } mxq_format;
 
 /* mxquant.CustomFormat, laid over the [length, inner] matrices of an mxq_dense. */

@@ -48,8 +48,9 @@ class MXConfig(_Config):
         stochastic_casting: round each weight up or down at random, without bias.
         round_scales_to_power_of_2: False gives e4m3 block scales under a float32 tensor scale, which is NVFP4.
         activation_dtype: an element type to which each layer rounds its input, under the weights' kind of scales; or
-            the name of a format with such scales. None leaves inputs as they are.
-        hadamard: store each block rotated by a Hadamard matrix. Other tools cannot read such weights.
+            the name of a format with such scales. None leaves inputs as they are. With e4m3 scales, `quantize_` takes
+            their tensor scale from each input as a whole, and `gptq_` calibrates a fixed one.
+        hadamard: store each block rotated by a Hadamard matrix. Of other tools, only vLLM reads such weights.
 
     Raises:
         ValueError: a field has a value that is not supported.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mxquant._messages import simulation_note
 from mxquant._pickling import picklable
 
 DENSE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -32,7 +33,7 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         *others, last = (repr(choice) for choice in choices)
         accepted = f"{', '.join(others)} or {last}" if others else last
-        raise ValueError(f"{name}={value!r} is not supported; use {accepted}")
+        raise ValueError(f"{name}={value!r} is not supported; use {accepted}{simulation_note(value)}")
 
 
 def check_dense(name: str, x: Any) -> None:
@@ -115,6 +116,15 @@ def named_scale_type(elem_dtype: Any) -> str | None:
 
 
 _FLAGS = ("hadamard", "reciprocal", "fbgemm", "interleaved", "rowwise")
+_FIXED = "fixed="  # in a spec, before the fixed tensor scale
+SMALLEST_TENSOR_SCALE = 2.0**-120  # This keeps the elements' multiplier, up to 64 / scale, finite.
+
+
+def _check_fixed_scale(scale: float, scale_type: str) -> None:
+    if scale_type != "e4m3":
+        raise ValueError(f"{scale_type} scales have no tensor scale that could be fixed")
+    if type(scale) is not float or not SMALLEST_TENSOR_SCALE <= scale <= torch.finfo(torch.float32).max:
+        raise ValueError(f"a fixed tensor scale must be a float from 2**-120 to float32's largest, not {scale!r}")
 
 
 @picklable
@@ -131,6 +141,7 @@ class Format:
     fbgemm: bool = False  # FBGEMM's MX4: interleaved, with ties away from zero and its own e3m0 rules
     interleaved: bool = False  # each block's scale follows it in `qdata`
     rowwise: bool = False  # each row stores its tensor scale, as when experts with their own were joined
+    fixed_scale: float | None = None  # a calibrated tensor scale, which a cast uses whatever the values are
 
     # The format as text, such as `fp4_e2m1/32/e8m0/even/hadamard`, for op schemas and stored files.
     spec: str = field(init=False, compare=False, repr=False)
@@ -147,6 +158,8 @@ class Format:
             raise ValueError(f"{self.scale_type} scales have no tensor scale that could be a reciprocal")
         if self.rowwise and self.scale_type != "e4m3":
             raise ValueError(f"{self.scale_type} scales have no tensor scale that each row could store")
+        if self.fixed_scale is not None:
+            _check_fixed_scale(self.fixed_scale, self.scale_type)
         if self.hadamard and self.row_scaled:
             raise ValueError(f"hadamard needs block scales, not {self.scale_type} scales")
         if self.fbgemm:
@@ -156,6 +169,7 @@ class Format:
             raise ValueError("the interleaved layout holds unrotated blocks under e8m0 scales only")
         size = operator.index(self.block_size)  # torch.compile may have made it symbolic
         flags = [flag for flag in _FLAGS if getattr(self, flag)]
+        flags += [] if self.fixed_scale is None else [f"{_FIXED}{self.fixed_scale!r}"]
         object.__setattr__(
             self, "spec", "/".join([self.elem_dtype, str(size), self.scale_type, self.scale_rounding, *flags])
         )
@@ -189,7 +203,9 @@ class Format:
 
 def same_encoding(*formats: Format) -> bool:
     """Whether these formats have the same elements and scales, however the scales were arrived at."""
-    return len({replace(format, scale_rounding="nearest", reciprocal=False) for format in formats}) == 1
+    return (
+        len({replace(format, scale_rounding="nearest", reciprocal=False, fixed_scale=None) for format in formats}) == 1
+    )
 
 
 # The formats that have names. "mxfp6" and "mxfp8" take the element with more mantissa bits, which suits weights.
@@ -221,10 +237,12 @@ def format_title(format: Format) -> str:
 @functools.lru_cache(maxsize=1024)
 def parse_format(spec: str) -> Format:
     """The inverse of `Format.spec`."""
-    fields = spec.split("/")
+    text, has_scale, scale = spec.partition(f"/{_FIXED}")
+    fields = text.split("/")
     if len(fields) < 4 or not fields[1].isdecimal() or not set(fields[4:]) <= set(_FLAGS):
         raise ValueError(f"{spec!r} is not a format that this release knows; one example is {Format().spec!r}")
-    return Format(fields[0], int(fields[1]), fields[2], fields[3], **dict.fromkeys(fields[4:], True))
+    options: dict[str, Any] = dict.fromkeys(fields[4:], True) | {"fixed_scale": float(scale) if has_scale else None}
+    return Format(fields[0], int(fields[1]), fields[2], fields[3], **options)
 
 
 def block_format(

@@ -1,5 +1,6 @@
 """Lossless conversion to and from torchao's MX tensors and GGUF's MXFP4 blocks. What would lose a bit is refused."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -129,11 +130,13 @@ def to_torchao(t: MXTensor, *, is_swizzled_scales: bool = False) -> Tensor:
         qdata, scale = qdata.mT, scale.mT
 
     if nvfp4:
+        fixed = None if activations is None else activations.fixed_scale
         recipe = activations and nvfp4_tensor.QuantizeTensorToNVFP4Kwargs(
-            is_swizzled_scales=is_swizzled_scales, use_dynamic_per_tensor_scale=True
+            is_swizzled_scales=is_swizzled_scales, use_dynamic_per_tensor_scale=fixed is None
         )
+        input_scale = None if fixed is None else torch.tensor(fixed, dtype=torch.float32, device=t.device)
         return nvfp4_tensor.NVFP4Tensor(
-            qdata, scale, 16, t.dtype, _multiplier(packed), None, is_swizzled_scales, False, recipe
+            qdata, scale, 16, t.dtype, _multiplier(packed), input_scale, is_swizzled_scales, False, recipe
         )
     kernel = mx_tensor.KernelPreference["AUTO" if is_swizzled_scales else "EMULATED"]
     recipe = activations and mx_tensor.QuantizeTensorToMXKwargs(
@@ -144,6 +147,19 @@ def to_torchao(t: MXTensor, *, is_swizzled_scales: bool = False) -> Tensor:
         is_swizzled_scales,
     )
     return mx_tensor.MXTensor(qdata, scale, element, format.block_size, t.dtype, kernel, recipe, is_swizzled_scales)
+
+
+def _fixed_input_scale(t: Any) -> float | None:
+    """The tensor scale under which torchao's NVFP4Tensor rounds its inputs, unless it finds one on each call."""
+    if t.act_quant_kwargs.use_dynamic_per_tensor_scale:
+        return None
+    scales = [1.0] if t.act_per_tensor_scale is None else t.act_per_tensor_scale.float().unique().tolist()
+    if len(scales) != 1:
+        raise ValueError(
+            f"mxquant keeps one fixed tensor scale for a weight's activations, but this tensor has {len(scales)}; "
+            "set its act_quant_kwargs to None to take the weight alone"
+        )
+    return scales[0]
 
 
 def from_torchao(t: Tensor) -> MXTensor:
@@ -157,7 +173,7 @@ def from_torchao(t: Tensor) -> MXTensor:
 
     Raises:
         TypeError: `t` is of another class.
-        ValueError: `t` has a fixed tensor scale for its activations.
+        ValueError: `t` has several fixed tensor scales for its activations.
     """
     from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
     from torchao.prototype.mx_formats.utils import from_blocked
@@ -170,13 +186,8 @@ def from_torchao(t: Tensor) -> MXTensor:
         rule = recipe.scaling_mode.value if recipe else "floor"
         activations = recipe and Format(element_name(recipe.elem_dtype), recipe.block_size, "e8m0", rule)
         format, tensor_scale = Format(element_name(t.elem_dtype), t.block_size, "e8m0", rule), None
-    elif recipe and not recipe.use_dynamic_per_tensor_scale:
-        raise ValueError(
-            "mxquant computes the tensor scale of activations on each call, but this tensor has a fixed one; "
-            "set its act_quant_kwargs to None to take the weight alone"
-        )
     else:
-        format, activations = _NVFP4, recipe and _NVFP4
+        format, activations = _NVFP4, recipe and dataclasses.replace(_NVFP4, fixed_scale=_fixed_input_scale(t))
         tensor_scale = (t.qdata.new_ones(()) if t.per_tensor_scale is None else t.per_tensor_scale).float()
     qdata, scale = t.qdata.view(torch.uint8), t.scale.view(torch.uint8)
     # Only the strides say that torchao's blocks run down the columns.

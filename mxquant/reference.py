@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxquant.custom_format import CustomFormat
-from mxquant.formats import ELEMENTS, Element, Format, Packed
+from mxquant.formats import ELEMENTS, SMALLEST_TENSOR_SCALE, Element, Format, Packed
 
 NOISE_BITS = 16
 
@@ -180,8 +180,9 @@ def e8m0_scales(amax: Tensor, format: AnyFormat, noise: Tensor | None = None) ->
 
 def tensor_scale_for(amax: Tensor, format: AnyFormat) -> Tensor:
     """The float32 scale above e4m3 block scales, from the largest finite block maximum."""
-    # The lower limit keeps the elements' multiplier, up to 64 / scale, finite.
-    scale = _divide(amax, format.element.max * _E4M3.max).clamp(min=2.0**-120)
+    if isinstance(format, Format) and format.fixed_scale is not None:
+        return torch.full_like(amax, format.fixed_scale)
+    scale = _divide(amax, format.element.max * _E4M3.max).clamp(min=SMALLEST_TENSOR_SCALE)
     return torch.where(amax > 0, scale, 1.0)
 
 

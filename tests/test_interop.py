@@ -129,8 +129,10 @@ def test_torchao_refusals():
         interop.to_torchao(quantize_weight(x, MXConfig(activation_dtype="fp8_e4m3", **NVFP4)))
     with pytest.raises(ValueError, match="the rows of this one have several"):
         interop.to_torchao(torch.cat([quantize_weight(size * x, MXConfig(**NVFP4)) for size in (1, 3)], 1))
-    with pytest.raises(ValueError, match="a fixed one"):
-        interop.from_torchao(their_tensor(x, "nvfp4", act_quant_kwargs=nvfp4_tensor.QuantizeTensorToNVFP4Kwargs()))
+    several = their_tensor(x, "nvfp4", act_quant_kwargs=nvfp4_tensor.QuantizeTensorToNVFP4Kwargs())
+    several.act_per_tensor_scale = torch.tensor([1.0, 2.0]).view(2, 1, 1)
+    with pytest.raises(ValueError, match="this tensor has 2"):
+        interop.from_torchao(several)
     with pytest.raises(TypeError, match=r"not mxquant\.tensor\.MXTensor"):
         interop.from_torchao(MXTensor.from_hp(x))
     with pytest.raises(TypeError, match=r"not torch\.Tensor"):

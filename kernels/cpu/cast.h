@@ -147,6 +147,10 @@ int32_t scan(const mxq_context& context, const mxq_dense& x, const Blocks& b, co
 // The tensor scale of x, for a format with e4m3 scales.
 int32_t find_tensor_scale(const mxq_context& context, const mxq_dense& x, const Blocks& b, const float* signs,
                           float* result) {
+  if (b.format.fixed_scale > 0) {
+    *result = b.format.fixed_scale;
+    return MXQ_OK;
+  }
   int32_t amax = 0;
   MXQ_TRY(scan(context, x, b, signs, [&] { return LargestFinite(b, &amax); }));
   // The loop is there for its floating-point mode.

@@ -51,8 +51,8 @@ __global__ void __launch_bounds__(kThreads) amax_kernel(const Cast cast) {
   if (lane_index() == 0) atomicMax(reinterpret_cast<int*>(cast.out.tensor_scale), largest);
 }
 
-__global__ void tensor_scale_kernel(float* amax_then_scale, const Element element) {
-  if (thread_index() == 0) *amax_then_scale = tensor_scale_for(*amax_then_scale, element);
+__global__ void tensor_scale_kernel(float* amax_then_scale, const Element element, const float fixed) {
+  if (thread_index() == 0) *amax_then_scale = fixed > 0 ? fixed : tensor_scale_for(*amax_then_scale, element);
 }
 
 MXQ_DEVICE BlockScale<int32_t> choose_scale(const Cast& cast, int32_t amax, int64_t block) {
@@ -119,10 +119,12 @@ __global__ void __launch_bounds__(kThreads) cast_kernel(const Cast cast) {
 }
 
 int32_t find_tensor_scale(const mxq_context& context, const Cast& cast, bool is_tiled) {
+  const float fixed = cast.out.format.fixed_scale;
+  if (fixed > 0) return launch(context, 1, tensor_scale_kernel, cast.out.tensor_scale, cast.element, fixed);
   if (const int32_t status = zero(context, cast.out.tensor_scale, sizeof(float))) return status;
   const int32_t status = is_tiled ? tiled::raise_amax(context, cast.x.dense, cast.out.tensor_scale)
                                   : launch(context, ceil_div(cast.x.total, kAmaxRuns), amax_kernel, cast);
-  return status ? status : launch(context, 1, tensor_scale_kernel, cast.out.tensor_scale, cast.element);
+  return status ? status : launch(context, 1, tensor_scale_kernel, cast.out.tensor_scale, cast.element, 0.f);
 }
 
 }  // namespace

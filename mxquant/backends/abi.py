@@ -26,7 +26,8 @@ class Context(ctypes.Structure):
 
 class Format(ctypes.Structure):
     _fields_ = _fields(
-        (c_int32, "element block_size scale_type scale_rule hadamard reciprocal fbgemm interleaved rowwise")
+        (c_int32, "element block_size scale_type scale_rule hadamard reciprocal fbgemm interleaved rowwise"),
+        (c_float, "fixed_scale"),
     )
 
 

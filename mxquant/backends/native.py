@@ -31,6 +31,7 @@ def _format_record(spec: str) -> abi.Format:
         format.fbgemm,
         format.interleaved,
         format.rowwise,
+        format.fixed_scale or 0.0,
     )
 
 
@@ -63,7 +64,8 @@ def has_kernel(format: Format, activations: Format | None) -> bool:
 
 def fuses(format: Format, activations: Format | None) -> bool:
     """`has_kernel` for a fused decoder, where a token's result must not depend on the others through a tensor scale."""
-    return has_kernel(format, activations) and (activations is None or activations.scale_type == "e8m0")
+    independent = activations is None or activations.scale_type == "e8m0" or activations.fixed_scale is not None
+    return has_kernel(format, activations) and independent
 
 
 def dense_record(x: Tensor) -> abi.Dense | None:

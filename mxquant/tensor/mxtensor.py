@@ -187,6 +187,9 @@ class MXTensor(TorchAOBaseTensor):
     def _parts(self) -> list[Tensor]:
         return [part for part in (self.qdata, self._scale, self.tensor_scale) if part is not None]
 
+    def _set_activations(self, activations: Format | None) -> None:
+        self.activations, self._layer, self._matrix = activations, None, None
+
     def _apply_fn_to_data(
         self, fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None, stride: Sequence[int] | None = None
     ) -> "MXTensor":
@@ -200,6 +203,8 @@ class MXTensor(TorchAOBaseTensor):
             fields.append(f"axis={self.axis}")
         if self.activations is not None:
             fields.append(f"activations={self.activations.elem_dtype}")
+            if self.activations.fixed_scale is not None:
+                fields.append(f"input_scale={self.activations.fixed_scale:g}")
         return tensor_repr(self, self, None, fields)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mxquant import _torch_private, ops
-from mxquant.formats import DENSE_DTYPES, Packed
+from mxquant.formats import DENSE_DTYPES, Format, Packed, same_encoding
 from mxquant.tensor.copies import same_axis_and_encoding, same_values
 from mxquant.tensor.decoded import DecodedView
 from mxquant.tensor.dispatch import implements, overrides
@@ -46,6 +46,21 @@ def _can_hold(target: MXTensor, source: MXTensor) -> bool:
     return has_room and same_axis_and_encoding(target, source)
 
 
+def _activations_after_copy(target: MXTensor, source: MXTensor) -> Format | None:
+    """The target keeps its way of rounding inputs, but a calibrated scale for them belongs to the source's values."""
+    ours, theirs = target.activations, source.activations
+    if ours is None or theirs is None or theirs.fixed_scale in (None, ours.fixed_scale):
+        return ours
+    if not same_encoding(ours, theirs):
+        return ours
+    if not isinstance(target, nn.Parameter):  # The scale is not in the memory that a view shares with its parameter.
+        raise ValueError(
+            f"copying {source} into a view or a shard would lose its calibrated input scale; copy it into the whole "
+            "parameter, as load_state_dict does, or use load_state_dict(assign=True)"
+        )
+    return theirs
+
+
 @implements(aten.copy_.default)
 def _copy_(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, MXTensor):
@@ -62,7 +77,10 @@ def _copy_(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False
     source = source.expand(target.shape)
     if isinstance(source, MXTensor):
         new = source.packed.as_rowwise() if target.format.rowwise else source.packed.as_tensorwise()
+        activations = _activations_after_copy(target, source)
         _store(target, new, non_blocking, target._takes_scale)
+        if activations != target.activations:
+            target._set_activations(activations)
     else:
         write(target, to_dense(source))
     return target
@@ -96,8 +114,8 @@ def _set_data(func: Any, t: MXTensor, value: Tensor) -> None:
     if isinstance(value, MXTensor):
         func(t, value)
         t.qdata, t._scale, t.tensor_scale, t.format, t._length = value.packed
-        t._layer = t._matrix = None
-        t.axis, t.activations, t._borrows_scale = value.axis, value.activations, value._borrows_scale
+        t._set_activations(value.activations)
+        t.axis, t._borrows_scale = value.axis, value._borrows_scale
     elif type(value) in (Tensor, nn.Parameter) and value.shape != t.shape and isinstance(t, nn.Parameter):
         # transformers resizes an embedding this way. Quantizing it would round the old rows a second time.
         warnings.warn("a packed parameter was given dense data of another shape, and is dense now", stacklevel=3)

@@ -50,7 +50,7 @@ const char* try_case(const mxq_context& context) {
   const int64_t batch = pick({0, 1, 1, 2, 3, 7, 9, length < 1000 ? 34 : 4});
   const Bytes input = values(shift, batch * length, dtype, moderate), bias = values(0, pick(2) * rows, dtype, true);
   const int32_t scale_type = format.scale_type == MXQ_SCALE_E4M3 ? MXQ_SCALE_E4M3 : MXQ_SCALE_E8M0;
-  const mxq_format int8 = {mxq::kInt8, format.block_size, scale_type, MXQ_CEIL, format.hadamard, 0, 0, 0, 0};
+  const mxq_format int8 = {mxq::kInt8, format.block_size, scale_type, MXQ_CEIL, format.hadamard, 0, 0, 0, 0, 0};
   const mxq_format* const activations = pick(4) ? nullptr : &int8;
   bool fused = true;
   const auto linear = [&](uint8_t* out) {

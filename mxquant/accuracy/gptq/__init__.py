@@ -15,6 +15,7 @@ from mxquant._messages import lines_by_reason, listing
 from mxquant._pickling import picklable
 from mxquant.accuracy.batches import as_batches, evaluating
 from mxquant.accuracy.gptq.calibration import LOOKED_UP, Calibration
+from mxquant.accuracy.input_scales import fix_input_scales
 from mxquant.accuracy.paging import note_use
 from mxquant.quantize.casting import cast_group, cast_groups
 from mxquant.quantize.choosing import ALREADY_QUANTIZED, FilterFn, Target, plan
@@ -80,7 +81,9 @@ def gptq_(
     if chosen.targets:
         with evaluating(model):
             results = calibration.run(model, lambda: _plain_roundings(chosen.targets))
-        for target, weight in zip(chosen.targets, results, strict=True):
+        pairs = list(zip(chosen.targets, results, strict=True))
+        fix_input_scales(model, pairs, calibration.batches)
+        for target, weight in pairs:
             install([target, *target.tied], weight)
         weights_changed(model)
     summary = GPTQSummary(

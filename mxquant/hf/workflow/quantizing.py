@@ -17,9 +17,12 @@ import torch
 
 from mxquant._pickling import picklable
 from mxquant._torchao import FqnToConfig
+from mxquant.accuracy.batches import as_batches
 from mxquant.accuracy.budget import head_and_embedding
+from mxquant.accuracy.compare import packed_pairs
 from mxquant.accuracy.distill import DistillSummary, distill_
 from mxquant.accuracy.gptq import gptq_
+from mxquant.accuracy.input_scales import fix_input_scales, lacks_input_scale
 from mxquant.formats import Format, format_title
 from mxquant.hf import formats
 from mxquant.hf.folder import companions
@@ -34,6 +37,7 @@ from mxquant.quantize import Summary, model_bytes, plan, quantize_
 from mxquant.quantize.recipes import ConfigOrRecipe, recipe_of
 from mxquant.quantize.summary import summarize
 
+_INPUT_SCALE_TOKENS = 4096
 _GPTQ_BATCH = 2048  # tokens. Each batch costs Python time for every weight, and larger ones fall out of the cache.
 
 
@@ -183,6 +187,10 @@ def run(source: SourceModel, options: FormatOptions, calibration: Calibration, t
             source.device
         )
         weights = model.hf_quantizer.summary
+    needs_scales = format == "compressed-tensors" or calibration.distill  # gptq_ has fixed them, if it ran.
+    if needs_scales and not source.checkpoint.is_packed and any(map(lacks_input_scale, model.parameters())):
+        batches = as_batches(source.batches(text, _INPUT_SCALE_TOKENS), source.dense)
+        fix_input_scales(source.dense, packed_pairs(source.dense, model), batches)
     if calibration.distill:  # It rounds every weight as gptq_ does, so running that first would add nothing.
         wanted = calibration.tokens or 2 * tokens.calibration_count(source.dense)
         distillation = distill_(model, source.dense, source.batches(text, wanted, length=tokens.WINDOW))
