@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import importlib
 import os
@@ -22,7 +23,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "host_kernels" in item.fixturenames or cuda_host.NAME in item.name:  # These start the compiler.
+        # These start the compiler, or vLLM.
+        if {"host_kernels", "vllm"} & {*item.fixturenames} or cuda_host.NAME in item.name:
             item.add_marker(pytest.mark.processes)
 
 
@@ -83,6 +85,15 @@ def oracle(missing):
             missing(f"{name} is not usable: {error}")
 
     return load
+
+
+@pytest.fixture(scope="session")
+def vllm(missing):
+    """vLLM's loader, in a process of its own. tests/hf/servers.py has its methods."""
+    if not os.environ.get("VLLM_PACKAGES"):
+        missing("VLLM_PACKAGES must name the folder that `pip install --no-deps -r .ci/vllm.txt --target` has filled")
+    with contextlib.closing(importlib.import_module("servers").VLLM(os.environ["VLLM_PACKAGES"])) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -49,6 +49,13 @@ _ARCHITECTURES = {
     "gpt2": ("GPT2LMHeadModel", dict(vocab_size=96, n_embd=64, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=2)),
     "falcon": ("FalconForCausalLM", dict(vocab_size=96, hidden_size=64, num_hidden_layers=1, num_attention_heads=2)),
     "vit": ("ViTForImageClassification", dict(_ENCODER, image_size=16, patch_size=8, num_labels=8)),
+    "bert": ("BertModel", dict(_ENCODER, vocab_size=96, max_position_embeddings=64)),
+    "bert-classifier": ("BertForSequenceClassification", dict(_ENCODER, vocab_size=96, max_position_embeddings=64)),
+    "resnet": ("ResNetForImageClassification", dict(embedding_size=32, hidden_sizes=[128], depths=[1])),
+    "wav2vec2": (
+        "Wav2Vec2ForSequenceClassification",
+        dict(_ENCODER, conv_dim=[32, 32], conv_stride=[5, 4], conv_kernel=[10, 4], num_conv_pos_embeddings=8),
+    ),
 }
 IDS = torch.arange(3, 27).view(2, 12)
 
@@ -101,3 +108,31 @@ def edit_json(file, change):
     record = json.loads(file.read_text())
     change(record)
     file.write_text(json.dumps(record))
+
+
+def word_tokenizer(**options):
+    """A tokenizer for the words w0 to w95."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **options)
+
+
+def encoder_folder(kind, folder):
+    """Save a model that is no causal language model, with its tokenizer or processor."""
+    import tokenizers
+    import transformers
+
+    tiny(kind, torch.float32).save_pretrained(folder)
+    if kind in ("vit", "resnet"):
+        transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
+    elif kind == "wav2vec2":
+        transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    else:
+        tokenizer = word_tokenizer(pad_token="w0", model_max_length=64)
+        template = tokenizers.processors.TemplateProcessing("w1 $A w2", special_tokens=[("w1", 1), ("w2", 2)])
+        tokenizer.backend_tokenizer.post_processor = template
+        tokenizer.save_pretrained(folder)
+    return folder

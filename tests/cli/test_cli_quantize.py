@@ -54,7 +54,7 @@ def test_nothing_is_overwritten_unasked(source, tmp_path, capsys):
         ((source, tmp_path), "pass --overwrite"),
         ((source, tmp_path / "notes.txt", "--overwrite"), "is a file"),
         ((source, source, "--overwrite"), "is the model itself"),
-        ((source, tmp_path, "--overwrite", "--hadamard", "--format", "compressed-tensors"), "cannot express"),
+        ((source, tmp_path, "--overwrite", "--block-size", 64, "--format", "compressed-tensors"), "cannot express"),
         ((tmp_path, tmp_path / "twice"), "no dense weights to quantize"),
         ((tmp_path / "absent", tmp_path / "new"), "there is no folder"),
     ]:

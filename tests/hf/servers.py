@@ -1,12 +1,17 @@
-"""How vLLM 0.36 and SGLang 0.5.23 load a decoder in compressed-tensors, restated from their sources without mxquant.
+"""What vLLM and SGLang make of a decoder in compressed-tensors, without mxquant.
 
-A server builds its layers from config.json alone, fused and under its own names, and then hands out the tensors.
-`load` returns the float32 weights that it would compute with, under the checkpoint's names for the layers.
+`VLLM` runs vLLM's own loader in another process. SGLang's loader needs a GPU, so `SGLang` restates its rules from the
+source of 0.5.23. For both, `load` returns the float32 matrices that the server would compute with.
 """
 
 import json
+import os
 import re
+import subprocess
+import sys
+import tempfile
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -29,10 +34,7 @@ E2M3 = torch.tensor(
 )
 PARTS = {
     None: {"weight"},
-    "mxfp4": {"weight_packed", "weight_scale"},
-    "mxfp6": {"weight_packed", "weight_scale"},
     "nvfp4": {"weight_packed", "weight_scale", "weight_global_scale"},
-    "mxfp8": {"weight", "weight_scale"},
     "fp8": {"weight", "weight_scale"},
 }
 
@@ -51,14 +53,56 @@ def kind(group):
     return known[weights["num_bits"], weights["group_size"]]
 
 
-class Server:
+def decode(codes, scales, scheme):
+    """A matrix's values, apart from NVFP4's tensor scale."""
+    if scheme == "mxfp6":  # Four codes in each little-endian word of three bytes.
+        words = (codes.long().unflatten(1, (-1, 3)) << torch.tensor([0, 8, 16])).sum(-1, keepdim=True)
+        values = E2M3[words >> torch.tensor([0, 6, 12, 18]) & 63].flatten(1)
+    elif scheme.endswith("fp4"):
+        values = E2M1[torch.stack([codes.long() & 15, codes.long() >> 4], -1).flatten(1)]
+    else:
+        values = codes.float()
+    scales = 2.0 ** (scales.float() - 127) if scheme.startswith("mx") else scales.float()
+    return values * (scales if scheme == "fp8" else scales.repeat_interleave(16 if scheme == "nvfp4" else 32, 1))
+
+
+class VLLM:
+    """A process that runs vllm_reader.py, with the packages in the folder `packages`."""
+
+    def __init__(self, packages):
+        command = [sys.executable, Path(__file__).with_name("vllm_reader.py")]
+        environment = {**os.environ, "PYTHONPATH": os.fspath(packages)}
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
+        )
+
+    def read(self, folder, ids=None):
+        """The folder's `matrices` and `input_scales`; and given one sequence of ids, its `logits`."""
+        with tempfile.NamedTemporaryFile() as file:
+            request = {"folder": os.fspath(folder), "ids": ids, "result": file.name}
+            print(json.dumps(request), file=self.process.stdin, flush=True)
+            assert self.process.stdout.readline(), "vllm_reader.py has stopped"
+            result = torch.load(file.name)
+        if "error" in result:
+            raise (RefusedError if result["in_vllm"] else RuntimeError)(result["error"])
+        return result
+
+    def load(self, folder):
+        return self.read(folder)["matrices"]
+
+    def close(self):
+        self.process.communicate(timeout=60)
+
+
+class SGLang:
+    """Its Llama, Qwen2, Mixtral and Granite have no table of fused layers for the config to be searched with."""
+
     def __init__(self, folder):
-        config = json.loads((folder / "config.json").read_text())
-        groups = config["quantization_config"]["config_groups"].values()
-        self.targets = {target: group for group in groups for target in group["targets"]}
-        self.format, self.dtype = config["quantization_config"]["format"], config["dtype"]
-        self.ignore = config["quantization_config"]["ignore"]
-        self.expert_names = ("w1", "w3", "w2") if config["model_type"] == "mixtral" else PROJECTIONS
+        config = json.loads((folder / "config.json").read_text())["quantization_config"]
+        if (scheme := config.get("linear_fp8_config", {}).get("activation_scheme", "static")) != "static":
+            raise RefusedError(f"Unsupported activation scheme {scheme}")
+        self.targets = {target: group for group in config["config_groups"].values() for target in group["targets"]}
+        self.format, self.ignore = config["format"], config["ignore"]
         self.layers = defaultdict(dict)
         for file in folder.glob("*.safetensors"):
             for name, tensor in load_file(file).items():
@@ -66,104 +110,35 @@ class Server:
                 if tensor.dim() in (2, 3) or leaf.startswith("weight_"):
                     self.layers[layer][leaf] = tensor
 
-    def load(self):
-        matrices = defaultdict(list)
-        for layer in sorted(self.layers):
+    @classmethod
+    def load(cls, folder):
+        server, matrices, weights = cls(folder), defaultdict(list), {}
+        for layer in sorted(server.layers):
             parent, _, name = layer.rpartition(".")
             fused = "gate_up_proj" if name in ("w1", "w3") else next((k for k in FUSED if name in FUSED[k]), name)
             matrices[f"{parent}.{fused}".lstrip(".")].append(layer)
-        weights = {}
         for matrix, layers in matrices.items():
-            weights |= self.read(matrix, layers, self.scheme(matrix))
+            weights |= server.read(layers, server.scheme(matrix))
         return weights
 
     def scheme(self, matrix):
         if matrix.endswith(tuple(f".{name}" for name in ALWAYS_DENSE)):
             return None
+        by_class = self.targets.get("Linear")
+        if ".experts." in matrix and ("mxfp4" in self.format or (by_class and kind(by_class) == "mxfp4")):
+            return None  # It takes them for gpt-oss's experts, whose tensors have other names.
         experts = re.fullmatch(r"(.*)\.(experts\.\d+\.\w+|input_linear|output_linear)", matrix)
         if experts:  # One method serves a block's experts, and the first one's projections choose it.
-            group, *others = (self.group(f"{experts[1]}.experts.0.{name}") for name in self.expert_names)
+            group, *others = (self.group(f"{experts[1]}.experts.0.{name}") for name in PROJECTIONS)
             if any(other != group for other in others):
                 raise RefusedError("all MoE projections need the same scheme")
         else:
             group = self.group(matrix)
-        if group and kind(group) not in self.KINDS:
+        if group and kind(group) not in PARTS:
             raise RefusedError(f"no scheme for {kind(group)}")
         if group and experts and kind(group) == "fp8" and not group["input_activations"]:
             raise RefusedError("no scheme for weight-only FP8 experts")
-        if group and kind(group) == "mxfp6" and (group["input_activations"] or {"num_bits": 8})["num_bits"] != 8:
-            raise RefusedError("no scheme for MXFP6 with these activations")
-        if group and kind(group) in ("mxfp4", "mxfp8") and self.dtype == "float16":
-            raise AssertionError("it loads, and then Marlin has no kernel")
         return group and kind(group)
-
-    def read(self, matrix, layers, scheme):
-        weights = {}
-        divisors = [self.layers[layer].get("weight_global_scale", torch.ones(1)) for layer in layers]
-        for layer in layers:
-            parts = self.layers[layer]
-            if parts.keys() != PARTS[scheme]:
-                weights[layer] = self.unknown_tensor(layer)
-            elif scheme is None:
-                weights[layer] = parts["weight"].float()
-            else:
-                weights[layer] = decode(parts, scheme) / self.shared_divisor(divisors, ".experts." in matrix)
-        return weights
-
-
-def decode(parts, scheme):
-    if scheme == "mxfp6":  # Four codes in each little-endian word of three bytes.
-        words = (parts["weight_packed"].long().unflatten(1, (-1, 3)) << torch.tensor([0, 8, 16])).sum(-1, keepdim=True)
-        values = E2M3[words >> torch.tensor([0, 6, 12, 18]) & 63].flatten(1)
-    elif "weight_packed" in parts:
-        codes = parts["weight_packed"].long()
-        values = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(1)]
-    else:
-        values = parts["weight"].float()
-    scales = 2.0 ** (parts["weight_scale"].float() - 127) if scheme.startswith("mx") else parts["weight_scale"].float()
-    if scheme != "fp8":
-        scales = scales.repeat_interleave(16 if scheme == "nvfp4" else 32, 1)
-        if scales.shape != values.shape:
-            raise RefusedError("a scale has the wrong shape")
-    return values * scales
-
-
-class VLLM(Server):
-    KINDS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8", "fp8")
-
-    def group(self, name):
-        parent, _, leaf = name.rpartition(".")
-        shards = [f"{parent}.{shard}" for shard in FUSED.get(leaf, ())]
-        ignored = [bool(first_match(shard, self.ignore)) for shard in shards]
-        if first_match(name, self.ignore) or (shards and all(ignored)):
-            return None
-        if any(ignored):
-            raise RefusedError(f"different schemes for the shards of {name}")
-        by_shard = [first_match(shard, self.targets) for shard in shards]
-        target = first_match(name, self.targets) or (shards and all(by_shard) and by_shard[0])
-        return self.targets.get(target or ("Linear" if leaf != "lm_head" else None))  # The head is a ParallelLMHead.
-
-    def unknown_tensor(self, layer):
-        raise RefusedError(f"no such parameter in {layer}")
-
-    def shared_divisor(self, divisors, of_experts):
-        return divisors[0] if of_experts else max(divisors)
-
-
-class SGLang(Server):
-    """Its Llama, Qwen2, Mixtral and Granite have no table of fused layers for the config to be searched with."""
-
-    KINDS = ("nvfp4", "fp8")
-
-    def load(self):
-        self.expert_names = PROJECTIONS
-        return super().load()
-
-    def scheme(self, matrix):
-        by_class = self.targets.get("Linear")
-        if ".experts." in matrix and ("mxfp4" in self.format or (by_class and kind(by_class) == "mxfp4")):
-            return None  # It takes them for gpt-oss's experts, whose tensors have other names.
-        return super().scheme(matrix)
 
     def group(self, name):
         if first_match(name, self.ignore) or any(name.endswith(f".{entry}") for entry in self.ignore):
@@ -175,10 +150,18 @@ class SGLang(Server):
                 raise RefusedError(f"no target matches {name}")
         return self.targets.get(target)
 
-    def unknown_tensor(self, layer):
-        return torch.tensor(torch.nan)  # It skips the tensor, and serves the parameter uninitialized.
-
-    def shared_divisor(self, divisors, of_experts):
-        if len(set(map(float, divisors))) > 1:
-            raise RefusedError("fused projections must share one weight_global_scale")
-        return divisors[0]
+    def read(self, layers, scheme):
+        weights = {}
+        for layer in layers:
+            parts = self.layers[layer]
+            if parts.keys() != PARTS[scheme]:
+                weights[layer] = torch.tensor(torch.nan)  # It skips the tensor, and serves the parameter uninitialized.
+            elif scheme is None:
+                weights[layer] = parts["weight"].float()
+            else:
+                divisors = {float(self.layers[each].get("weight_global_scale", 1)) for each in layers}
+                if len(divisors) > 1:
+                    raise RefusedError("fused projections must share one weight_global_scale")
+                codes = parts.get("weight_packed", parts.get("weight"))
+                weights[layer] = decode(codes, parts["weight_scale"], scheme) / divisors.pop()
+        return weights

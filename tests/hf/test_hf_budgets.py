@@ -5,7 +5,6 @@ import torch
 from gguf_models import byte_level
 from quantize import architectures
 from safetensors.torch import load_file, save_file
-from servers import VLLM
 from tiny_models import packed, tiny
 
 from mxquant.quantize.summary import bits_per_weight
@@ -29,14 +28,14 @@ def source(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "bits"), [("Qwen3Moe", 4.5), ("Qwen3Moe", 5), ("GraniteMoe", 5.5)])
-def test_the_experts_of_a_block_get_one_format(hf, oracle, source, tmp_path, name, bits):
+def test_the_experts_of_a_block_get_one_format(hf, vllm, oracle, source, tmp_path, name, bits):
     cls = getattr(oracle("transformers"), f"{name}ForCausalLM")
     sizes = dict(vocab_size=640, hidden_size=64, intermediate_size=64, moe_intermediate_size=64, num_hidden_layers=2)
     heads = dict(num_attention_heads=2, num_key_value_heads=1, num_local_experts=4, num_experts_per_tok=2)
     dense = cls._from_config(cls.config_class(**sizes, **heads, initializer_range=0.1), dtype=torch.bfloat16)
     model = hf.quantize(source(dense), bits=bits, gptq=False, format=CT)
     hf.save(model, tmp_path / "out", CT)
-    assert VLLM(tmp_path / "out").load() and len(model.quantization_summary.chosen_formats) > 1
+    assert vllm.load(tmp_path / "out") and len(model.quantization_summary.chosen_formats) > 1
     weights = [weight for name, weight in model.named_parameters() if name.endswith(("_proj", "_proj.weight"))]
     assert bits - 0.4 < bits_per_weight(weights) <= bits
 

@@ -158,7 +158,7 @@ def test_a_quantized_embedding_stays_tied(hf, saved):
 @pytest.mark.parametrize(
     ("case", "format", "reason"),
     [
-        ("own-hadamard", CT, "does not support MXFP4 with a Hadamard rotation"),
+        ("own-block-64", CT, "does not support MXFP4 in blocks of 64"),
         ("own-ragged", CT, "whole blocks.*down_proj.weight has rows of 72"),
         ("own-conv1d", CT, "nn.Linear layers.*c_attn"),
         ("own-gpt-oss", "gpt-oss", "experts and nothing else.*q_proj"),
@@ -223,7 +223,7 @@ def written_by_compressed_tensors(folder, scheme):
         ("MXFP6A8", "fp6_e2m3/32/e8m0/even", "fp8_e4m3"),
         ("MXFP8A16", "fp8_e4m3/32/e8m0/even", None),
         ("NVFP4A16", "fp4_e2m1/16/e4m3/nearest/reciprocal", None),
-        ("NVFP4", "fp4_e2m1/16/e4m3/nearest/reciprocal", "calibrated"),
+        ("NVFP4", "fp4_e2m1/16/e4m3/nearest/reciprocal", "fp4_e2m1"),
         ("FP8_DYNAMIC", "fp8_e4m3/32/row/nearest", "fp8_e4m3"),
         ("FP8", "fp8_e4m3/32/tensor/nearest", "calibrated"),
     ],

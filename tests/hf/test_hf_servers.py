@@ -1,5 +1,7 @@
-"""Exports under the loading rules of vLLM and SGLang, which servers.py restates."""
+"""Exports as vLLM's own loader reads them, and under SGLang's rules, which servers.py restates."""
 
+import copy
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -8,10 +10,11 @@ import pytest
 import torch
 from quantize import architectures
 from safetensors.torch import load_file, save_file
-from servers import VLLM, RefusedError, SGLang
-from tiny_models import logits, packed, snapshot, tiny
+from servers import RefusedError, SGLang, decode
+from tiny_models import IDS, contents, edit_json, logits, packed, snapshot, tiny, word_tokenizer
+from torchao.quantization import FqnToConfig
 
-from mxquant import Float8Config, MXConfig, MXTensor, cli, dequantize_, quantize_
+from mxquant import Float8Config, MXConfig, MXTensor, cli, dequantize_, gptq_, quantize_
 from mxquant.config import quantize_weight
 
 CT = "compressed-tensors"
@@ -35,34 +38,56 @@ def quantized(kind, *steps, **changes):
 
 
 def matrices(model):
-    """The model's matrices in float32, under the names that servers load them by."""
-    found, mixtral = {}, model.config.model_type == "mixtral"
-    gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
-    for name, weight in model.named_parameters():
-        values = weight.dequantize(torch.float32) if isinstance(weight, MXTensor) else weight.float()
-        name = name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name.replace("router.", "router.layer.")
-        layer, _, leaf = name.rpartition(".")
-        if values.dim() == 2:
-            found[layer] = values
-        elif values.dim() == 3 and model.config.model_type == "granitemoe" and not isinstance(weight, MXTensor):
-            found[layer.replace("experts", "output_linear" if leaf == "down_proj" else "input_linear")] = values
-        elif values.dim() == 3:
-            names = [down] if leaf == "down_proj" else [gate, up]
-            for index, expert in enumerate(values):
-                found |= {f"{layer}.{index}.{n}": m for n, m in zip(names, expert.chunk(len(names)), strict=True)}
+    """The model's matrices in float32, with one for each projection of each expert."""
+    weights = {
+        name: w.dequantize(torch.float32) if isinstance(w, MXTensor) else w.float()
+        for name, w in model.named_parameters()
+    }
+    return with_one_naming({name.removesuffix(".weight"): w for name, w in weights.items() if w.dim() > 1})
+
+
+RENAMES = {
+    "block_sparse_moe": "mlp",
+    r"router(\.layer)?$": "gate",
+    "input_linear": "experts.gate_up_proj",
+    "output_linear": "experts.down_proj",
+    "w1$": "gate_proj",
+    "w3$": "up_proj",
+    "w2$": "down_proj",
+}
+
+
+def with_one_naming(matrices):
+    """The model, its checkpoint and vLLM each have their own names for the parts of a mixture of experts."""
+    found = {}
+    for name, values in matrices.items():
+        for pattern, replacement in RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        if values.dim() < 3:
+            found[name] = values
+            continue
+        experts, _, leaf = name.rpartition(".")
+        names = ["down_proj"] if leaf == "down_proj" else ["gate_proj", "up_proj"]
+        for index, expert in enumerate(values):
+            found |= {f"{experts}.{index}.{n}": m for n, m in zip(names, expert.chunk(len(names)), strict=True)}
     return found
 
 
-def assert_served(server, folder, model, rtol=1e-6):
-    torch.testing.assert_close(server(folder).load(), matrices(model), rtol=rtol, atol=0)
+def assert_served(server, folder, model, rtol=1e-6, atol=0):
+    torch.testing.assert_close(with_one_naming(server.load(folder)), matrices(model), rtol=rtol, atol=atol)
+
+
+@pytest.fixture(params=["SGLang", pytest.param("vLLM", marks=pytest.mark.processes)])
+def server(request):
+    return SGLang if request.param == "SGLang" else request.getfixturevalue("vllm")
 
 
 def method(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]
 
 
-BOTH, ONLY_VLLM = (VLLM, SGLang), (VLLM,)
-# name: the model, its steps, its settings, the servers that read it, and whether stock transformers does
+BOTH, ONLY_VLLM = True, False
+# name: the model, its steps, its settings, whether SGLang reads it as vLLM does, and whether stock transformers does
 CASES = {
     "nvfp4": ("llama", [NVFP4], {}, BOTH, True),
     "mxfp4": ("llama", [MXFP4], {}, ONLY_VLLM, True),
@@ -92,17 +117,24 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_server_gets_the_models_weights_or_refuses(hf, tmp_path, recwarn, case):
-    kind, steps, settings, servers, in_transformers = CASES[case]
+@pytest.mark.filterwarnings("ignore:only servers")
+def test_vllm_gets_the_models_weights(hf, vllm, tmp_path, case):
+    kind, steps, settings, _, _ = CASES[case]
+    hf.save(model := quantized(kind, *steps, **settings), tmp_path, CT)
+    assert_served(vllm, tmp_path, model)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_other_readers_get_the_models_weights_or_refuse(hf, tmp_path, recwarn, case):
+    kind, steps, settings, in_sglang, in_transformers = CASES[case]
     model = quantized(kind, *steps, **settings)
     hf.save(model, tmp_path, CT)
     assert any("only servers and hf.load" in str(warning.message) for warning in recwarn) != in_transformers
-    for server in VLLM, SGLang:
-        if server in servers:
-            assert_served(server, tmp_path, model)
-        else:
-            with pytest.raises(RefusedError, match="no scheme"):
-                server(tmp_path).load()
+    if in_sglang:
+        assert_served(SGLang, tmp_path, model)
+    else:
+        with pytest.raises(RefusedError, match="no scheme"):
+            SGLang.load(tmp_path)
     assert snapshot(hf.load(tmp_path)) == snapshot(model)
     if not in_transformers:
         with pytest.raises(ValueError, match="transformers would misread this model"):
@@ -113,7 +145,7 @@ def test_a_server_gets_the_models_weights_or_refuses(hf, tmp_path, recwarn, case
 
 @pytest.mark.filterwarnings("ignore:only servers")
 @pytest.mark.parametrize("kind", ["granitemoe", "mixtral"])
-def test_each_expert_keeps_its_own_tensor_scale(hf, tmp_path, kind):
+def test_each_expert_keeps_its_own_tensor_scale(hf, server, tmp_path, kind):
     model = quantized(kind, NVFP4)
     for name, stack in packed(model).items():
         if stack.dim() == 3:
@@ -124,21 +156,20 @@ def test_each_expert_keeps_its_own_tensor_scale(hf, tmp_path, kind):
     stored = load_file(tmp_path / "model.safetensors")
     scales = {float(t) for name, t in stored.items() if re.search(r"0\.block.*(w1|gate_proj)\.weight_global", name)}
     assert len(scales) == model.config.num_local_experts
-    for server in BOTH:
-        assert_served(server, tmp_path, model)
+    assert_served(server, tmp_path, model)
     assert snapshot(hf.load(tmp_path)) == snapshot(model)
 
 
-def test_the_rules_catch_what_the_last_release_wrote(hf):
+def test_the_servers_misread_or_refuse_what_an_earlier_release_wrote(hf, vllm):
     folder = RELEASED / "compressed_tensors_nvfp4"
     with pytest.raises(AssertionError, match="not close"):
-        assert_served(VLLM, folder, hf.load(folder), rtol=0.01)
+        assert_served(vllm, folder, hf.load(folder), rtol=0.01)
     with pytest.raises(RefusedError, match="share one"):
-        SGLang(folder).load()
+        SGLang.load(folder)
 
 
 @pytest.mark.parametrize("folder", ["compressed_tensors_nvfp4", "save_pretrained_folder"])
-def test_unequal_scales_never_reach_a_server(hf, tmp_path, folder):
+def test_unequal_scales_never_reach_a_server(hf, server, tmp_path, folder):
     model = hf.load(RELEASED / folder)
     with pytest.raises(ValueError, match="_proj have different NVFP4 tensor scales"):
         hf.save(model, tmp_path / "out", CT)
@@ -148,17 +179,16 @@ def test_unequal_scales_never_reach_a_server(hf, tmp_path, folder):
     dequantize_(model)
     quantize_(model, NVFP4)
     hf.save(model, tmp_path, CT)
-    assert_served(VLLM, tmp_path, model)
+    assert_served(server, tmp_path, model)
 
 
 @pytest.mark.parametrize("steps", [[(NVFP4, "q_proj|mlp")], [(FP8, "up_proj"), NVFP4], [(MXFP4, "v_proj"), NVFP4]])
-def test_a_mixed_fused_layer_is_announced_and_stops_both_servers(hf, tmp_path, steps):
+def test_a_mixed_fused_layer_is_announced_and_stops_both_servers(hf, server, tmp_path, steps):
     with pytest.warns(UserWarning, match="vLLM and SGLang cannot load this checkpoint, as they fuse model.layers.0"):
         hf.save(quantized("llama", *steps), tmp_path)
     assert method(tmp_path) == CT  # transformers reads it.
-    for server in BOTH:
-        with pytest.raises(RefusedError):
-            server(tmp_path).load()
+    with pytest.raises(RefusedError, match=r"different quantization schemes|in load_weights|no target matches"):
+        server.load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +197,9 @@ def test_a_mixed_fused_layer_is_announced_and_stops_both_servers(hf, tmp_path, s
         ("granitemoe", [W6A6], "cannot load the packed experts.*only with dense or MXFP8 activations"),
         ("granitemoe", [Float8Config()], "quantized activations for FP8 experts"),
         ("granitemoe", [(MXFP8, "q_proj"), MXFP4], "they fuse"),
+        ("mixtral", [MXConfig(hadamard=True)], "rotation only to the attention and MLP projections"),
+        ("qwen2_moe", [(MXConfig(hadamard=True), ATTENTION)], "rotation to .*, which has a bias"),
+        ("llama", [(MXConfig(hadamard=True), "up_proj"), MXFP4], "quantize their input differently"),
         ("gpt_oss", [MXFP4], "nn.Linear layers, and .*experts"),
         ("qwen2_moe", [(MXFP4, "expert_gate")], "only layers that servers keep dense"),
         ("llama", [(MXFP4, ".")], "embed_tokens.weight is not one"),
@@ -208,22 +241,158 @@ def test_an_encoder_that_sglang_builds_dense_is_refused(hf, oracle, tmp_path):
 
 
 @pytest.mark.parametrize(("config", "title"), [(MXFP4, "MXFP4"), (MXFP8, "MXFP8")])
-def test_float16_is_refused_where_vllm_has_no_kernel(hf, tmp_path, config, title):
+def test_float16_is_refused_where_vllm_has_no_kernel(hf, vllm, tmp_path, config, title):
     tiny(dtype=torch.float16).save_pretrained(tmp_path / "dense")
     with pytest.raises(ValueError, match=f"cannot run {title} in float16.*pass dtype='bfloat16'"):
         hf.quantize(tmp_path / "dense", config, format=CT)
     with pytest.raises(ValueError, match=f"cannot run {title} in float16"):
         hf.save(hf.load(tmp_path / "dense", config), tmp_path / "out", CT)
     hf.save(model := hf.quantize(tmp_path / "dense", config, format=CT, dtype="bfloat16"), tmp_path / "out", CT)
-    assert_served(VLLM, tmp_path / "out", model)
+    assert_served(vllm, tmp_path / "out", model)
 
 
-def test_a_packed_gate_is_exported_dense(hf, tmp_path):
+W4A4 = MXConfig(elem_dtype="nvfp4", activation_dtype="nvfp4")
+
+
+def calibrated(kind, config, **changes):
+    gptq_(model := quantized(kind, **changes), config, [torch.randint(96, (4, 48))])
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:only")
+@pytest.mark.parametrize(
+    "config",
+    [
+        NVFP4,
+        MXFP8,
+        W4A4,
+        MXConfig(hadamard=True),
+        dataclasses.replace(W4A4, hadamard=True),
+        FqnToConfig(
+            {"re:.*mlp.*": MXConfig(hadamard=True), "re:.*1.self_attn.*": dataclasses.replace(NVFP4, hadamard=True)}
+        ),
+    ],
+    ids=["nvfp4", "mxfp8", "w4a4", "hadamard", "w4a4-hadamard", "two-rotations"],
+)
+def test_vllm_computes_the_models_logits(hf, vllm, tmp_path, config):
+    hf.save(model := calibrated("llama", config, dtype=torch.float32), tmp_path, CT)
+    assert_served(vllm, tmp_path, model, atol=1e-6)
+    torch.testing.assert_close(vllm.read(tmp_path, IDS[0].tolist())["logits"], logits(model)[0], rtol=0, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:only servers", "ignore:Not calibrated")
+@pytest.mark.parametrize("kind", ["granitemoe", "mixtral"])
+def test_vllm_gets_the_input_scales_of_experts(hf, vllm, tmp_path, kind):
+    hf.save(model := calibrated(kind, W4A4), tmp_path, CT)
+    assert_served(vllm, tmp_path, model)
+    scales, experts = (
+        vllm.read(tmp_path)["input_scales"],
+        model.model.layers[0].get_submodule("mlp" if kind == "mixtral" else "block_sparse_moe").experts,
+    )
+    for stack, weight in ("w13", experts.gate_up_proj), ("w2", experts.down_proj):
+        served = next(value for name, value in scales.items() if name.endswith(f".{stack}_input_global_scale"))
+        assert served == [weight.activations.fixed_scale]
+
+
+@pytest.mark.filterwarnings("ignore:only", "ignore:Not calibrated")
+@pytest.mark.parametrize(
+    ("kind", "hadamard"), [("llama", False), ("llama", True), ("mixtral", False), ("granitemoe", False)]
+)
+def test_input_scales_and_rotations_are_read_back(hf, tmp_path, kind, hadamard):
+    hf.save(model := calibrated(kind, dataclasses.replace(W4A4, hadamard=hadamard)), tmp_path / "a", CT)
+    hf.save(loaded := hf.load(tmp_path / "a"), tmp_path / "b", CT)
+    assert snapshot(loaded) == snapshot(model)
+    assert contents(tmp_path / "b") == contents(tmp_path / "a")
+
+
+@pytest.mark.filterwarnings("ignore:only servers", "ignore:Not calibrated")
+def test_experts_with_their_own_input_scales_get_the_largest(hf, tmp_path):
+    hf.save(model := calibrated("mixtral", W4A4), tmp_path, CT)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors[name := "model.layers.0.block_sparse_moe.experts.3.w2.input_global_scale"] /= 4
+    save_file(tensors, tmp_path / "model.safetensors")
+    before, after = (each.model.layers[0].mlp.experts for each in (model, hf.load(tmp_path)))
+    assert after.down_proj.activations.fixed_scale == 4 * before.down_proj.activations.fixed_scale
+    assert after.gate_up_proj.activations == before.gate_up_proj.activations
+    tensors[name].zero_()
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"experts\.3\.w2\.input_global_scale is missing, or is not a positive"):
+        hf.load(tmp_path)
+
+
+def test_activations_without_a_calibrated_scale_are_refused(hf, tmp_path):
+    with pytest.raises(ValueError, match=r"needs a calibrated scale for NVFP4 activations.*gptq_"):
+        hf.save(quantized("llama", W4A4), tmp_path, CT)
+
+
+@pytest.mark.filterwarnings("ignore:only servers")
+def test_quantize_fixes_the_input_scales_that_servers_need(hf, tmp_path):
+    tiny(dtype=torch.float32).save_pretrained(tmp_path / "dense")
+    word_tokenizer().save_pretrained(tmp_path / "dense")
+    hf.save(model := hf.quantize(tmp_path / "dense", W4A4, format=CT), tmp_path / "out", CT)
+    assert snapshot(hf.load(tmp_path / "out")) == snapshot(model)
+    assert all(weight.activations.fixed_scale for weight in packed(model).values())
+    fused = copy.deepcopy(model)
+    assert hf.fuse_(fused).layers == 2
+    torch.testing.assert_close(logits(fused), logits(model), rtol=0, atol=1e-3)
+
+
+def test_only_vllm_is_given_rotated_weights(hf, tmp_path):
+    model = quantized("llama", dataclasses.replace(NVFP4, hadamard=True))
+    with pytest.warns(UserWarning, match="only vLLM and hf.load can open this checkpoint"):
+        hf.save(model, tmp_path, CT)
+    with pytest.raises(RefusedError, match="SGLang cannot apply this model's transforms"):
+        SGLang.load(tmp_path)
+    with pytest.raises(ValueError, match="transformers would misread this model"):
+        type(model).from_pretrained(tmp_path)
+    assert "Hadamard" in hf.save(model, tmp_path).reason and method(tmp_path) == "mxquant"
+
+
+def test_compressed_tensors_rotates_as_we_do(hf, oracle, tmp_path):
+    """Its code applies the declared transforms to our model's dense values, and must arrive at the stored weights."""
+    transform, model = (
+        oracle("compressed_tensors.transform"),
+        quantized("llama", MXConfig(hadamard=True), dtype=torch.float32),
+    )
+    with pytest.warns(UserWarning, match="only vLLM"):
+        hf.save(model, tmp_path, CT)
+    declared = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["transform_config"]
+    expected, names, stored = logits(model), list(packed(model)), load_file(tmp_path / "model.safetensors")
+    dequantize_(model)
+    transform.apply_transform_config(model, transform.TransformConfig.model_validate(declared))
+    for name in names:
+        values = decode(stored[f"{name}_packed"], stored[f"{name}_scale"], "mxfp4")
+        torch.testing.assert_close(model.get_parameter(name), values, rtol=0, atol=1e-6)
+    torch.testing.assert_close(logits(model), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:only vLLM")
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"type": "random-hadamard"}, "rotated by 'hadamard_32'"),
+        ({"randomize": True}, "rotated by 'hadamard_32'"),
+        ({"apply": [{"targets": ["Linear"], "location": key} for key in ("input", "weight_input")]}, "listed by name"),
+        ({"apply": [{"targets": ["model.norm"], "location": key} for key in ("input", "weight_input")]}, "left dense"),
+        ({"head_dim": 64}, "rotated in runs of 64"),
+    ],
+)
+def test_other_transforms_are_not_read(hf, tmp_path, change, reason):
+    hf.save(quantized("llama", MXConfig(hadamard=True)), tmp_path, CT)
+    edit_json(
+        tmp_path / "config.json",
+        lambda config: config["quantization_config"]["transform_config"]["config_groups"]["hadamard_32"].update(change),
+    )
+    with pytest.raises(ValueError, match=reason):
+        hf.load(tmp_path)
+
+
+def test_a_packed_gate_is_exported_dense(hf, vllm, tmp_path):
     model = quantized("qwen2_moe", MXFP4, (MXFP4, "shared_expert_gate"))
     assert isinstance(model.model.layers[0].mlp.shared_expert_gate.weight, MXTensor)
     hf.save(model, tmp_path)
-    assert "model.layers.0.mlp.shared_expert_gate" in VLLM(tmp_path).ignore
-    assert_served(VLLM, tmp_path, model)
+    assert "model.layers.0.mlp.shared_expert_gate" in SGLang(tmp_path).ignore
+    assert_served(vllm, tmp_path, model)
     torch.testing.assert_close(logits(hf.load(tmp_path)), logits(model), rtol=0.05, atol=0.05)
 
 
@@ -258,7 +427,7 @@ def test_other_stacks_are_written_one_matrix_each(hf, oracle, tmp_path, name):
         lambda _, fqn: re.search(r"layers.*(_proj|experts)$", fqn),
     )
     hf.save(model, tmp_path, CT)
-    served = {layer.partition("layers.")[2]: weight for layer, weight in VLLM(tmp_path).load().items()}
+    served = {layer.partition("layers.")[2]: weight for layer, weight in SGLang.load(tmp_path).items()}
     layer, stack = next((n.partition("layers.")[2], w) for n, w in packed(model).items() if n.endswith("gate_up_proj"))
     expected = (stack.mT if name.startswith("Llama4") else stack).dequantize()[1].chunk(2)[1]
     torch.testing.assert_close(served[layer.replace("gate_up_proj", "1.up_proj")], expected)

@@ -9,7 +9,7 @@ import torch
 from file_faults import visible
 from helpers import relative_error
 from safetensors.torch import load_file, save_file
-from servers import VLLM, SGLang
+from servers import SGLang
 from tiny_models import logits, snapshot, tiny
 
 from mxquant import Float8Config, MXConfig, cli, dequantize_, quantize_
@@ -24,7 +24,7 @@ DRAFT = {
 
 
 def run(*arguments):
-    return cli.main(["quantize", "--elem-dtype", "mxfp4", *map(str, arguments)])
+    return cli.main(["quantize", "--elem-dtype", "fp4_e2m1", *map(str, arguments)])
 
 
 def stored(folder):
@@ -51,8 +51,8 @@ def test_the_command_keeps_draft_weights(hf, source, tmp_path, format):
     assert_has_draft(tmp_path / "out")
     hf.save(hf.load(tmp_path / "out"), tmp_path / "again", format)
     assert visible(tmp_path / "again") == visible(tmp_path / "out")
-    for server in (VLLM, SGLang) if format != "mxquant" else ():
-        served = server(tmp_path / "out").load()
+    if format != "mxquant":
+        served = SGLang.load(tmp_path / "out")
         assert all(torch.equal(served[n.removesuffix(".weight")], t.float()) for n, t in DRAFT.items() if t.dim() == 2)
 
 

@@ -11,7 +11,7 @@ from transformers.core_model_loading import PrefixChange, revert_weight_conversi
 from mxquant.checkpoint.records import field
 from mxquant.hf.families import family_of
 from mxquant.hf.folder.source import unloaded_tensors
-from mxquant.hf.formats import compressed_tensors, experts, stock_rules
+from mxquant.hf.formats import compressed_tensors, experts, stock_rules, transforms
 from mxquant.hf.formats.server_rules import ServerLayers
 from mxquant.hf.formats.types import Export
 from mxquant.quantize.defaults import dense_in_servers
@@ -86,6 +86,7 @@ class _Layout:
         self.published = unloaded_tensors(model) | self.published
         tables = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
         self.layers = ServerLayers(self.published, {name for name, own in self.own_names.items() if own in tables})
+        self.rotated = transforms.rotated_layers(model, self.layers.packed, self.published)
         self.readers = stock_rules.readers(model, self.layers.schemes)
 
     def siblings(self) -> list[list[str]]:
@@ -118,7 +119,12 @@ class _Layout:
             else:
                 targets[scheme] = sorted(self._selectors(layers) | self._other_names(layers))
         other_dense = self._dense_in_other_classes(ignore) if by_class else []
-        return compressed_tensors.describe(targets, sorted(ignore) + other_dense, only_experts)
+        rotated = {
+            size: sorted(self.layers.selectors({layer for layer in self.rotated if self.rotated[layer] == size}))
+            for size in sorted(set(self.rotated.values()))
+        }
+        config = compressed_tensors.describe(targets, sorted(ignore) + other_dense, only_experts)
+        return config | transforms.describe(rotated)
 
     def _other_names(self, layers: set[str]) -> set[str]:
         """What each class calls these layers. transformers finds the experts that it stacks by their pattern alone."""
@@ -138,6 +144,8 @@ class _Layout:
     def for_transformers(self, export: Export) -> Export:
         """The export with the settings that stock transformers needs. Raises ValueError if none would do."""
         model, config = self.model, export.quantization_config or {}
+        if self.rotated:
+            raise ValueError("transformers does not apply the Hadamard rotation to a layer's input")
         if self.stacks and not self.stacks.in_transformers and self.split.keys() != self.state.keys():
             raise ValueError(f"transformers cannot load the packed experts of a {type(model).__name__}")
         stock_rules.check_experts(self.converted, model.dtype)
@@ -172,7 +180,7 @@ def write(model: Any, state: dict[str, Tensor], tokenizer: Any, by_default: bool
         raise ValueError(no_kernel)
     note = f"vLLM and SGLang cannot load this checkpoint, as {unloadable}" if unloadable else no_kernel
     config, notes = layout.quantization_config(), (note,) if note else ()
-    export = Export(tensors, metadata, config, _must_untie(model, state), notes=notes)
+    export = Export(tensors, metadata, config, _must_untie(model, state), notes=notes, runs_in_vllm=not note)
     try:
         return layout.for_transformers(export)
     except ValueError as objection:
@@ -182,7 +190,7 @@ def write(model: Any, state: dict[str, Tensor], tokenizer: Any, by_default: bool
             raise ValueError(f"{objection}; nor can vLLM or SGLang load it, as {reason}") from None
         if by_default:
             raise ValueError(f"{objection}; for vLLM, pass format='compressed-tensors'") from None
-        note = f"only servers and hf.load can open this checkpoint, as {objection}"
+        note = f"only {'vLLM' if layout.rotated else 'servers'} and hf.load can open this checkpoint, as {objection}"
         return export._replace(settings={"transformers_weights": stock_rules.REFUSAL}, notes=(note,))
 
 

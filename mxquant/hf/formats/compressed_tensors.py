@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor
 
 from mxquant.checkpoint.records import errors_in, field, parse_json
-from mxquant.checkpoint.stored import Stored
-from mxquant.formats import Format, format_title, same_encoding
-from mxquant.hf.formats import layers
+from mxquant.checkpoint.stored import Stored, take
+from mxquant.formats import DENSE_DTYPES, SMALLEST_TENSOR_SCALE, Format, format_title, same_encoding
+from mxquant.hf.formats import layers, transforms
 from mxquant.hf.formats.types import Join
 from mxquant.tensor import MXTensor, wrap
 
@@ -22,6 +23,8 @@ METHOD = "compressed-tensors"
 # The metadata key for what this layout cannot store: a weight's scale rounding, if it is unusual, and an NVFP4 tensor
 # scale before it was inverted. Other readers ignore it; with it, hf.load restores the very tensor that was saved.
 _ORIGIN = "mxquant.origin"
+_INPUT_SCALE = "input_global_scale"  # of NVFP4 activations; it divides, as the weights' tensor scale does
+_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(?:(down_proj|w2)|\w+)")
 
 
 class _Scheme(NamedTuple):
@@ -35,8 +38,8 @@ class _Scheme(NamedTuple):
         return "weight" if self.format.element.bits == 8 else "weight_packed"
 
     def takes(self, activations: "_Scheme") -> bool:
-        """Whether these weights go with such activations. NVFP4's need a calibrated tensor scale, which we lack."""
-        return activations.format.scale_type == self.format.scale_type != "e4m3"
+        """Whether these weights go with such activations."""
+        return activations.format.scale_type == self.format.scale_type
 
     def arguments(self, activations: bool = False) -> dict[str, Any]:
         """compressed-tensors' QuantizationArgs."""
@@ -44,7 +47,8 @@ class _Scheme(NamedTuple):
             "num_bits": self.format.element.bits,
             "type": "float",
             "symmetric": True,
-            "dynamic": activations,
+            # "local" finds the block scales on each call, under a stored tensor scale.
+            "dynamic": "local" if activations and self.strategy == "tensor_group" else activations,
             "strategy": "token" if activations and self.strategy == "channel" else self.strategy,
             "group_size": None if self.format.row_scaled else self.format.block_size,
             "scale_dtype": self.scale_dtype and str(self.scale_dtype),
@@ -119,8 +123,9 @@ def reader(config: dict[str, Any]) -> Join:
     config = field(config, "quantization_config", dict, config)
     if (status := field(config, "quantization_status", str, "compressed")) not in ("compressed", "frozen"):
         raise ValueError(f"quantization_status is {status!r}, so the weights are not packed")
-    if config.get("transform_config") or field(config, "sparsity_config", dict, {}).get("format", "dense") != "dense":
-        raise ValueError("mxquant cannot read weights that compressed-tensors has rotated or stored sparse")
+    if field(config, "sparsity_config", dict, {}).get("format", "dense") != "dense":
+        raise ValueError("mxquant cannot read weights that compressed-tensors has stored sparse")
+    rotated = transforms.read(config)
     if config.get("kv_cache_scheme"):
         layers.warn_of_kv_cache()
     groups = []
@@ -129,19 +134,47 @@ def reader(config: dict[str, Any]) -> Join:
             groups.append(_group(record, field(config, "format", str, "mixed-precision")))
     if not groups:
         raise ValueError("'config_groups' is empty")
-    return functools.partial(_join, groups=groups)
+    return functools.partial(_join, groups=groups, rotated=rotated)
 
 
-def _packed(tensors: dict[str, Stored], module: str, group: Group, origin: dict[str, Any]) -> Stored:
-    format = group.weights.format
+def _input_scales(tensors: dict[str, Stored]) -> dict[str, float]:
+    """Each layer's fixed tensor scale for its inputs. Experts that become one stack all get the largest of theirs."""
+    scales, largest = {}, dict[Any, float]()
+    for name in [name for name in tensors if name.endswith(f".{_INPUT_SCALE}")]:
+        divisor = take({name: tensors[name]}, name, DENSE_DTYPES, (), (1,)).read().float()
+        if SMALLEST_TENSOR_SCALE <= (scale := float(divisor.reciprocal())) < math.inf:
+            module = name.rpartition(".")[0]
+            stack = scales[module] = (match[1], bool(match[2])) if (match := _EXPERT.fullmatch(module)) else module
+            largest[stack] = max(scale, largest.get(stack, 0.0))
+    return {module: largest[stack] for module, stack in scales.items()}
+
+
+def _formats(
+    module: str, group: Group, input_scale: float | None, rotation: int | None
+) -> tuple[Format, Format | None]:
+    """The formats of a layer's weight and activations."""
+    format, activations = group.weights.format, group.activations
+    if rotation is not None and (format.row_scaled or rotation != format.block_size):
+        raise ValueError(f"{module} is rotated in runs of {rotation}, which are not the blocks of its format")
+    if activations is not None:
+        if activations.scale_type == "e4m3" and input_scale is None:
+            raise ValueError(f"the tensor {module}.{_INPUT_SCALE} is missing, or is not a positive number")
+        fixed = input_scale if activations.scale_type == "e4m3" else None
+        activations = dataclasses.replace(activations, reciprocal=False, hadamard=bool(rotation), fixed_scale=fixed)
+    return dataclasses.replace(format, hadamard=bool(rotation)), activations
+
+
+def _packed(
+    tensors: dict[str, Stored], module: str, payload: str, format: Format, activations: Format | None, origin: Any
+) -> Stored:
     format = dataclasses.replace(format, scale_rounding=field(origin, "scale_rounding", str, format.scale_rounding))
     stored = layers.take_packed(
         tensors,
-        f"{module}.{group.weights.payload}",
+        f"{module}.{payload}",
         f"{module}.weight_scale",
         format,
         tensor_scale_name=f"{module}.weight_global_scale" if format.reciprocal else None,
-        activations=group.activations,
+        activations=activations,
     )
     if (text := field(origin, "tensor_scale", str, None)) is None:
         return stored
@@ -152,15 +185,18 @@ def _packed(tensors: dict[str, Stored], module: str, group: Group, origin: dict[
         top = packed.tensor_scale
         if top is not None and torch.equal((original := top.new_tensor(factor)).reciprocal(), top):
             packed = packed._replace(tensor_scale=original, format=dataclasses.replace(format, reciprocal=False))
-        return wrap(packed, stored.dtype, -1, group.activations)
+        return wrap(packed, stored.dtype, -1, activations)
 
     return dataclasses.replace(stored, read=read)
 
 
-def _join(tensors: dict[str, Stored], metadata: Mapping[str, str], groups: list[Group]) -> None:
-    """Join the parts of each packed weight in `tensors`."""
+def _join(
+    tensors: dict[str, Stored], metadata: Mapping[str, str], groups: list[Group], rotated: Mapping[str, int]
+) -> set[str]:
+    """Join the parts of each packed weight in `tensors`, and return the names of the input scales that they apply."""
     with errors_in("in the metadata"):
         origins = parse_json(metadata.get(_ORIGIN, "{}"))
+    input_scales, applied = _input_scales(tensors), set()
     layers.drop_static_scales(tensors)
     packed_parts = [key for key in tensors if key.endswith((".weight_packed", ".weight_scale"))]
     packed_parts += [key for key, stored in tensors.items() if key.endswith(".weight") and stored.dtype.itemsize == 1]
@@ -171,7 +207,9 @@ def _join(tensors: dict[str, Stored], metadata: Mapping[str, str], groups: list[
             keys = [f"{module}.weight{suffix}" for suffix in ("", "_packed", "_scale", "_global_scale")]
             parts = {key: tensors[key] for key in keys if key in tensors}
             try:
-                packed = _packed(parts, module, group, field(origins, module, dict, {}))
+                format, activations = _formats(module, group, input_scales.get(module), rotated.get(module))
+                origin = field(origins, module, dict, {})
+                packed = _packed(parts, module, group.weights.payload, format, activations, origin)
                 if parts:
                     raise ValueError(f"{group.weights.layout} has no tensor {next(iter(parts))}")
             except ValueError as error:
@@ -180,14 +218,20 @@ def _join(tensors: dict[str, Stored], metadata: Mapping[str, str], groups: list[
             for key in *keys, f"{module}.weight_shape":
                 tensors.pop(key, None)
             tensors[f"{module}.weight"] = packed
+            if activations and activations.fixed_scale:
+                applied.add(f"{module}.{_INPUT_SCALE}")
             break
         else:
             raise errors[0]
+    for module in rotated:
+        if (stored := tensors.get(f"{module}.weight")) is not None and stored.format is None:
+            raise ValueError(f"mxquant cannot read {module}, which compressed-tensors has rotated and left dense")
+    return applied
 
 
 def schemes_of(name: str, tensor: MXTensor) -> Schemes:
     """Raises ValueError if the layout has no scheme for this weight. No values are read."""
-    format = dataclasses.replace(tensor.format, rowwise=False)
+    format = dataclasses.replace(tensor.format, rowwise=False, hadamard=False)
     weights = next((scheme for scheme in _SCHEMES if same_encoding(scheme.format, format)), None)
     if weights is None:
         raise ValueError(f"it does not support {format_title(format)}, the format of {name}")
@@ -197,8 +241,9 @@ def schemes_of(name: str, tensor: MXTensor) -> Schemes:
         raise ValueError(f"it needs whole blocks, and {name} has rows of {tensor.shape[1]}")
     if tensor.activations is None:
         return weights, None
+    plain = dataclasses.replace(tensor.activations, hadamard=False, fixed_scale=None)
     for activations in _SCHEMES:
-        if weights.takes(activations) and activations.format == tensor.activations:
+        if weights.takes(activations) and dataclasses.replace(activations.format, reciprocal=False) == plain:
             return weights, activations
     raise ValueError(
         f"it does not support {format_title(tensor.activations)} activations with {format_title(format)} weights, "
@@ -227,6 +272,13 @@ def _parts(name: str, tensor: MXTensor) -> tuple[dict[str, Tensor], dict[str, st
         parts["weight_global_scale"] = (top if format.reciprocal else top.cpu().reciprocal()).reshape(1)
         if not format.reciprocal:
             origin["tensor_scale"] = float(top).hex()
+    if tensor.activations is not None and tensor.activations.scale_type == "e4m3":
+        if tensor.activations.fixed_scale is None:
+            raise ValueError(
+                f"it needs a calibrated scale for NVFP4 activations, and {name} has none; quantize with gptq_, on "
+                "batches that reach every layer"
+            )
+        parts[_INPUT_SCALE] = torch.tensor([tensor.activations.fixed_scale], dtype=torch.float32).reciprocal()
     return parts, origin
 
 

@@ -49,7 +49,7 @@ def read(
     file, tensors, metadata = location.weights(explicit, variant)
     scales = layers.static_scales(tensors)
     with errors_in(file):
-        join(tensors, metadata)
+        applied = join(tensors, metadata) or ()
     return Checkpoint(
         location,
         config,
@@ -60,7 +60,7 @@ def read(
         file,
         arrange,
         functools.partial(_load_tokenizer, location),
-        calibration={name: stored for name, stored in scales.items() if name not in tensors},
+        calibration={name: stored for name, stored in scales.items() if name not in tensors and name not in applied},
     )
 
 

@@ -95,10 +95,11 @@ class ServerLayers:
         return None
 
     def _why_unfusable(self, first: str, other: str, tensors: Mapping[str, Tensor]) -> str | None:
-        (weights, activations), (other_weights, other_activations) = self.schemes[first], self.schemes[other]
-        if weights != other_weights or self.packed[first].shape[1] != self.packed[other].shape[1]:
+        (weights, activations), (other_weights, _) = self.schemes[first], self.schemes[other]
+        one, another = self.packed[first], self.packed[other]
+        if weights != other_weights or one.shape[1] != another.shape[1]:
             return None  # Their tensors do not fit together, so the server stops.
-        if activations != other_activations:
+        if (one.activations, one.format.hadamard) != (another.activations, another.format.hadamard):
             return f"{first} and {other} quantize their input differently, and servers would fuse them"
         if activations and weights.strategy == "tensor":
             return f"servers would round {first} and {other} again to one FP8 scale; use granularity='row'"
