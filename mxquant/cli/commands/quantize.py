@@ -6,7 +6,7 @@ import sys
 
 from mxquant import hf
 from mxquant.checkpoint import atomic
-from mxquant.cli import options
+from mxquant.cli import options, usage
 
 
 def run(args: argparse.Namespace) -> None:
@@ -28,4 +28,6 @@ def run(args: argparse.Namespace) -> None:
         )
         print(model.quantization_summary, flush=True)
         saving["format"] = model.quantization_summary.format
-        print(args.with_flags(repr(hf.save(model.cpu(), args.out, **saving))))
+        saved = hf.save(model.cpu(), args.out, **saving)
+    print(args.with_flags(repr(saved)))
+    print(usage.how_to_open(model, saved, args.trust_remote_code))

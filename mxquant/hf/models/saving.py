@@ -43,6 +43,7 @@ class SaveSummary:
     nbytes: int
     reason: str | None  # why the default format was not compressed-tensors
     not_copied: tuple[str, ...]  # the files, folders and tensors of the model's checkpoint that were left behind
+    runs_in_vllm: bool = False  # as far as its format goes; vLLM must also implement the architecture
 
     def __repr__(self) -> str:
         more = f" and {len(self.not_copied) - _MOST_NAMED} more" if self.not_copied[_MOST_NAMED:] else ""
@@ -202,4 +203,4 @@ def save(
             _write_configs(model, export, source, staged)
         size = sum(file.stat().st_size for file in (staged, *staged.rglob("*")) if file.is_file())
         check()  # Another process may have saved there meanwhile.
-    return SaveSummary(str(path), export.format, size, export.reason, tuple(carried.left))
+    return SaveSummary(str(path), export.format, size, export.reason, tuple(carried.left), export.runs_in_vllm)
