@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in under 10 minutes and with no network: build, test, sanitize and benchmark.
+"""Everything that needs a GPU, in under 6 minutes and with no network: build, check, benchmark, sweep and profile.
 
 It makes do with the packages and tools that it finds, and says what it left out.
 Run it in a clone. It builds the libraries into the clone's mxquant/ folder, and keeps each step's output in --logs.
@@ -6,6 +6,7 @@ Run it in a clone. It builds the libraries into the clone's mxquant/ folder, and
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import os
 import re
@@ -17,15 +18,19 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from subprocess import PIPE, STDOUT
+from typing import TextIO
 
 from sass import find_tool
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "on-gpu"
 # Seconds for each stage, which also gets what earlier ones left. Their sum is the limit of the whole command.
-LIMITS = {"build": 150, "self-check": 40, "tests": 230, "benchmark": 160}
+LIMITS = {"build": 120, "checks": 110, "benchmark": 70, "sweep": 30, "profile": 20}
+# The steps of these stages run side by side. The others time the GPU, so they take turns.
+PARALLEL = {"build", "checks"}
 PACKAGES = ("torch", "torchao", "pytest")
+# Whole workflows run under memcheck too. The other tools would take too long.
+WORKFLOWS = "tests/backends/test_cuda_workflows.py", "tests/backends/test_cuda_layers.py"
 # Small inputs that still reach every kernel, tail and alignment.
 SANITIZED_FILES = (
     "backends/test_cuda_kernels",
@@ -34,6 +39,7 @@ SANITIZED_FILES = (
     "wire/test_rowwise",
 )
 SANITIZED = "self_check or ends_anywhere or alignment or are_exact or wrong_offsets or ragged or other_axes or rowwise"
+SANITIZED += " or row_cast or larger_blocks"
 
 
 @dataclass
@@ -52,43 +58,44 @@ class Outcome:
     output: str
 
 
-started: list[subprocess.Popen[str]] = []
+started: list[subprocess.Popen[bytes]] = []
 
 
-def stop(process: subprocess.Popen[str]) -> None:
-    """End a step's process and all of its children."""
+def stop(process: subprocess.Popen[bytes], how: int = signal.SIGKILL) -> None:
+    """Signal a step's process and all of its children."""
     if process.returncode is None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, how)
 
 
-def execute(step: Step, deadline: float) -> Outcome:
+def run_command(words: list[str], variables: dict[str, str], log: TextIO, deadline: float) -> str:
+    if not shutil.which(words[0]):
+        return f"FAILED: {words[0]} is not on PATH"
+    print("$", *words, file=log, flush=True)
+    process = subprocess.Popen(words, cwd=ROOT, env=variables, start_new_session=True, stdout=log, stderr=log)
+    started.append(process)
+    try:
+        status = process.wait(max(0, deadline - time.monotonic()))
+    except subprocess.TimeoutExpired:
+        stop(process, signal.SIGINT)  # pytest then reports the failures so far.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(3)
+        stop(process)
+        return "FAILED: out of time"
+    return f"FAILED: exit status {status}" if status else "ok"
+
+
+def execute(step: Step, logs: Path, deadline: float) -> Outcome:
     if step.lacking:
         return Outcome(step, f"skipped: {step.lacking} was not found", 0, "")
-    start, output, result = time.monotonic(), "", "ok"
+    start, result, log_path = time.monotonic(), "ok", logs / f"{step.name}.log"
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     variables = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", **step.variables}
-    for command in step.commands:
-        words = [str(word) for word in command]
-        output += f"$ {' '.join(words)}\n"
-        if not shutil.which(words[0]):
-            result = f"FAILED: {words[0]} is not on PATH"
-            break
-        process = subprocess.Popen(
-            words, cwd=ROOT, env=variables, text=True, start_new_session=True, stdout=PIPE, stderr=STDOUT
-        )
-        started.append(process)
-        try:
-            output += process.communicate(timeout=max(0, deadline - time.monotonic()))[0]
-        except subprocess.TimeoutExpired:
-            stop(process)
-            output += process.communicate()[0]
-            result = "FAILED: out of time"
-            break
-        if process.returncode:
-            result = f"FAILED: exit status {process.returncode}"
-            break
-    return Outcome(step, result, time.monotonic() - start, output)
+    with log_path.open("w") as log:
+        for command in step.commands:
+            if (result := run_command([str(word) for word in command], variables, log, deadline)) != "ok":
+                break
+    return Outcome(step, result, time.monotonic() - start, log_path.read_text(errors="replace"))
 
 
 def first_lacking(*tools: str) -> str | None:
@@ -104,23 +111,26 @@ def device_test_files() -> list[Path]:
 
 
 def stages(rehearse: bool) -> dict[str, list[Step]]:
-    """The steps of a stage run side by side."""
     python, cores = sys.executable, len(os.sched_getaffinity(0))
-    pytest = [python, "-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
+    pytest = [python, "-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider", "-p", "no:benchmark"]
     pytest += ["--continue-on-collection-errors", "-m", "not slow" if rehearse else "gpu"]
     chosen = "cuda-host" if rehearse else "not cuda-host"
     sanitized = [*pytest, *(f"tests/{name}.py" for name in SANITIZED_FILES)]
     sanitized += ["-k", f"{chosen} and ({SANITIZED})"]
-    workers = ["-n", min(8, max(1, cores // 2))] if importlib.util.find_spec("xdist") else []
+    workers = ["-n", max(1, min(12, cores - 5))] if importlib.util.find_spec("xdist") else []
 
-    def sanitizer(tool: str) -> Step:
+    def sanitizer(name: str, tool: str, tests: list[str]) -> Step:
         # Torch's own kernels are left unchecked, and each tensor gets an allocation whose ends the tool knows.
         prefix = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--kernel-name", "kns=mxq"]
         prefix += ["--report-api-errors", "no"]  # Torch makes calls that may fail, and ours raise if they do.
         variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
         if rehearse:
-            return Step(tool, [sanitized], variables)
-        return Step(tool, [prefix + sanitized], variables, None if shutil.which(prefix[0]) else prefix[0])
+            return Step(name, [tests], variables)
+        return Step(name, [prefix + tests], variables, None if shutil.which(prefix[0]) else prefix[0])
+
+    def benchmark(name: str, script: str, *options: str) -> Step:
+        small = ["--device=cpu", "--size=256"] if rehearse else []
+        return Step(name, [[python, f"benchmarks/{script}.py", *options, *small]])
 
     build = [
         ["cmake", "-S", "kernels", "-B", BUILD, "-DMXQUANT_CUDA=ON"],
@@ -131,16 +141,19 @@ def stages(rehearse: bool) -> dict[str, list[Step]]:
     machine_code = Step(
         "machine-code", [[python, "benchmarks/sass.py"]], lacking=first_lacking("cuobjdump", "nvdisasm")
     )
+    tools = ("memcheck",) if rehearse else ("memcheck", "racecheck", "synccheck")
     return {
         "build": [Step("build", build)],
-        "self-check": [Step("doctor", [doctor]), machine_code],
-        "tests": [
-            Step("tests", [[*pytest, *device_test_files(), "-k", chosen, *workers]]),
-            *map(sanitizer, ("memcheck",) if rehearse else ("memcheck", "racecheck", "synccheck")),
+        "checks": [
+            Step("doctor", [doctor]),
+            machine_code,
+            Step("tests", [[*pytest, "--durations=10", *device_test_files(), "-k", chosen, *workers]]),
+            *(sanitizer(tool, tool, sanitized) for tool in tools),
+            sanitizer("workflows", "memcheck", [*pytest, *WORKFLOWS, "-k", chosen]),
         ],
-        "benchmark": [
-            Step("benchmark", [[python, "benchmarks/gpu.py", *(["--device=cpu", "--size=256"] if rehearse else [])]])
-        ],
+        "benchmark": [benchmark("products", "gpu"), benchmark("casts", "gpu_casts"), benchmark("layers", "gpu_layers")],
+        "sweep": [benchmark("sweep", "gpu", "--sweep")],
+        "profile": [benchmark("profile", "gpu", "--profile")],
     }
 
 
@@ -164,16 +177,15 @@ def main() -> int:
         if stage not in args.only:
             continue
         print(f"== {stage}", flush=True)
-        with ThreadPoolExecutor(len(steps)) as pool:
+        with ThreadPoolExecutor(len(steps) if stage in PARALLEL else 1) as pool:
             try:
-                done = list(pool.map(execute, steps, [deadline] * len(steps)))
+                done = list(pool.map(functools.partial(execute, logs=args.logs, deadline=deadline), steps))
             finally:
                 for process in started:
                     stop(process)
-        (args.logs / f"{stage}.log").write_text("\n".join(outcome.output for outcome in done))
         for outcome in done:
-            shown = 3 if outcome.result == "ok" and stage == "build" else 300 if stage == "benchmark" else 15
-            print(*outcome.output.splitlines()[-shown:], sep="\n", flush=True)
+            shown = 300 if stage not in PARALLEL else 3 if outcome.result == "ok" else 15
+            print(*outcome.output.splitlines()[1:][-shown:], sep="\n", flush=True)
         outcomes += done
         if stage == "build" and done[0].result != "ok":
             break

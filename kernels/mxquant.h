@@ -200,6 +200,11 @@ MXQ_API const char* mxq_error(int32_t status);
 MXQ_API int32_t mxq_cast(const mxq_context* context, const mxq_dense* x, const mxq_packed* out,
                          const mxq_rounding* rounding);
 
+/* CUDA only: mxq_cast to the nearest codes of a row-scaled format, which also writes the scales: each row's own, or
+ * with `share_scale` the same for all. Returns MXQ_NOT_FUSED if the caller must find the scales and call mxq_cast. */
+MXQ_API int32_t mxq_cast_rows(const mxq_context* context, const mxq_dense* x, const mxq_packed* out,
+                              int32_t share_scale);
+
 MXQ_API int32_t mxq_dequantize(const mxq_context* context, const mxq_packed* packed, const mxq_dense* out);
 
 /* out[rows, outputs] = x[rows, inputs] * weight[outputs, inputs]^T + bias. x, bias and out share a dtype; bias and

@@ -53,6 +53,8 @@ def backend(request, missing):
         chosen = backends.cpu_backends()[0][request.param]
     with backends.use(chosen):
         yield chosen
+    if request.param == cuda_host.NAME:
+        cuda_host.state().fault = 0  # A fault would otherwise fail every later test too.
 
 
 @pytest.fixture

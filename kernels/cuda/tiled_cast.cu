@@ -1,70 +1,28 @@
-// One template for the fast casts. The element and the dtype are run-time values, which cost no instructions here.
-// benchmarks/sass.py counts the instructions.
+// One template for the fast casts. The dtype and the element are run-time values, except that e2m1 has kernels of its
+// own where arithmetic is the limit. benchmarks/sass.py counts the instructions.
 #include <type_traits>
 
 #include "../common/random.h"
-#include "../common/scales.h"
-#include "dense.cuh"
+#include "encoder.cuh"
 #include "tiled.cuh"
 
 namespace mxq::tiled {
 namespace {
-
-// Rounds magnitudes to codes with `fraction` more bits after the point.
-struct Encoder {
-  float largest;
-  uint32_t lowest_binade, binade_step, addend;
-  float guard, to_tiny, tiny_guard;
-  uint32_t to_top_byte;
-  // Goes under the noise, and makes up for the one unit that `guard` can take from e5m2's 2^15.
-  uint32_t nudge = 0x80;
-
-  Encoder(const Element& e, int32_t fraction)
-      : largest(as_float(e.max_bits())),
-        lowest_binade(128 - e.bias),
-        binade_step((1 << 23) + (1 << (e.mbits + fraction))),
-        addend(((23 - e.mbits - fraction) << 23) - (lowest_binade << (e.mbits + fraction))),
-        guard(ldexpf(1, 1 - e.bias - e.mbits + 23 - kNoiseBits)),
-        to_tiny(ldexpf(1, e.bias - 127)),
-        tiny_guard(-guard * to_tiny),
-        to_top_byte(2 << e.mbits) {}
-
-  // `code_position` of a clipped magnitude, with a multiplication in place of its shifts.
-  MXQ_DEVICE uint32_t position(float magnitude) const {
-    const float m = fminf(magnitude, largest);
-    return as_uint(m + as_float(greater(as_uint(m) >> 23, lowest_binade) * binade_step + addend));
-  }
-
-  // A shorter way for a clipped 16-bit value under a power of two, which leaves the code in the top byte. Such a value
-  // needs rounding only far below the smallest code, and adding `guard` does that. In `to_tiny` times its size, the
-  // element's subnormals are float32's, so its bits are the code and its fraction.
-  MXQ_DEVICE uint32_t exact_position(float magnitude, float multiplier) const {
-    return as_uint(fmaf(fmaf(magnitude, multiplier, guard), to_tiny, tiny_guard)) * to_top_byte;
-  }
-};
 
 struct Cast {
   const uint4* x;
   uint4* data;
   uint8_t* scales;
   const float* tensor_scale;
-  int64_t pieces;
+  Shape shape;
   int32_t dtype, bits;
+  int32_t block_bits;  // a block has 2^block_bits pieces
   bool round_up;
   mxq_rounding rounding;
   ScaleRule rule;
   Element element;
   Encoder encoder;
 };
-
-// The bits of the largest magnitude, as float32. float16's bits order as bfloat16's do, with NaN on top.
-template <int kCount>
-MXQ_DEVICE int32_t amax_of(const Pair* pairs, int32_t dtype) {
-  Pair largest = bf16::abs(pairs[0]);
-#pragma unroll
-  for (int i = 1; i < kCount; ++i) largest = bf16::max(largest, bf16::abs(pairs[i]));
-  return magnitude_bits(widen(greater(largest & 0x7FFF, largest >> 16 & 0x7FFF), dtype));
-}
 
 // Rotates a piece, and returns its largest magnitude. One value that is not finite spoils all the sums. A finite sum
 // may overflow at the end, which clipping mends.
@@ -84,14 +42,19 @@ MXQ_DEVICE int32_t rotate_piece(float (&values)[kPiece], const float* signs) {
   return magnitude_bits(finish_rotation(largest, kRotation));
 }
 
-// Byte `byte` of each of four words.
-MXQ_DEVICE uint32_t gather(const uint32_t (&words)[4], int byte) {
-  const uint32_t selector = 0x40 + 0x11 * byte;
-  return permute(permute(words[0], words[1], selector), permute(words[2], words[3], selector), 0x5410);
+// `Encoder::position` for e2m1, of m = magnitude * multiplier, where the multiplier is a power of two. Half the code is
+// the least of m, m / 2 + 1 and m / 4 + 2 (kept between 3 and 3.5), and adding kBase rounds each to the code's last
+// place. This moves most of the work from the integer unit to the float unit, which has twice the throughput.
+template <int kFraction>
+MXQ_DEVICE uint32_t e2m1_position(float magnitude, float multiplier) {
+  constexpr float kBase = 1 << (22 - kFraction);
+  const float low = fmaf(magnitude, multiplier, kBase), middle = fmaf(magnitude, multiplier / 2, kBase + 1);
+  const float high = fmaf(__saturatef(fmaf(magnitude, multiplier / 2, -2.f)), 0.5f, kBase + 3);
+  return lesser(lesser(as_uint(low), as_uint(middle)), as_uint(high));
 }
 
 // The codes of four values, without signs, a byte each. Bit 7 of a byte means nothing.
-template <Kind kKind, bool kStochastic>
+template <Kind kKind, bool kStochastic, bool kE2m1>
 MXQ_DEVICE uint32_t encode_four(const Encoder& encoder, const float* values, const BlockScale<int32_t>& scale,
                                 Stream stream) {
   static_assert(kNoiseBits == 16);
@@ -107,7 +70,11 @@ MXQ_DEVICE uint32_t encode_four(const Encoder& encoder, const float* values, con
       positions[i] =
           encoder.exact_position(clipped, scale.multiplier) + (i % 2 ? high : high ^ permute(hash, 0, 0x4104));
     } else {
-      positions[i] = encoder.position(fabsf(values[i]) * scale.multiplier);
+      constexpr int kFraction = kStochastic ? kNoiseBits : 0;
+      const float magnitude = fabsf(values[i]);
+      positions[i] = !kE2m1              ? encoder.position(magnitude * scale.multiplier)
+                     : kKind == kRotated ? e2m1_position<kFraction>(magnitude, scale.multiplier)
+                                         : e2m1_position<kFraction>(magnitude * scale.multiplier, 1);
       if (kStochastic) positions[i] += noise >> i % 2 * 16 & 0xFFFF;
     }
   }
@@ -127,20 +94,14 @@ MXQ_DEVICE uint32_t to_twos_complement(uint32_t bytes) {
   return (negated & negative) | (bytes & ~negative);
 }
 
-// Packs and stores a piece's codes, which come a byte each. Those of 6 and 8 bits change hands in `tile`, so that
-// neighbouring lanes store neighbouring chunks. The whole warp must call it.
-MXQ_DEVICE void store_piece(const Cast& cast, const Span& span, Tile& tile, uint32_t (&bytes)[kPiece / 4]) {
-  const uint32_t bits = cast.bits;
-  uint4* const data = cast.data + int64_t(blockIdx.x) * (kThreads / 4 * bits);
+// Packs a piece's codes, which come a byte each, into `to`.
+MXQ_DEVICE void pack_piece(const Cast& cast, uint32_t bits, uint32_t (&bytes)[kPiece / 4], uint8_t* to) {
   if (bits == 4) {
     const auto word = [&](int i) {
       return permute(bytes[i] + (bytes[i] >> 4), bytes[i + 1] + (bytes[i + 1] >> 4), 0x6420);
     };
-    if (threadIdx.x < span.count) store(data + threadIdx.x, uint4{word(0), word(2), word(4), word(6)});
-    return;
-  }
-  __syncwarp();
-  if (bits == 6) {
+    store(to, uint4{word(0), word(2), word(4), word(6)});
+  } else if (bits == 6) {
     uint32_t words[6];
 #pragma unroll
     for (int i = 0; i < 6; ++i) {
@@ -148,17 +109,34 @@ MXQ_DEVICE void store_piece(const Cast& cast, const Span& span, Tile& tile, uint
       const uint32_t selector = i % 3 == 0 ? 0x4210 : i % 3 == 1 ? 0x5421 : 0x6542;
       words[i] = permute(join_sixes(bytes[first]), join_sixes(bytes[first + 1]), selector);
     }
-    uint2* const own = reinterpret_cast<uint2*>(tile.slots) + 3 * lane_index();
 #pragma unroll
-    for (int i = 0; i < 3; ++i) store(own + i, uint2{words[2 * i], words[2 * i + 1]});
+    for (int i = 0; i < 3; ++i) store(to + 8 * i, uint2{words[2 * i], words[2 * i + 1]});
   } else {
     if (cast.element.twos_complement) {
 #pragma unroll
       for (uint32_t& word : bytes) word = to_twos_complement(word);
     }
-    tile.slots[2 * lane_index()] = {bytes[0], bytes[1], bytes[2], bytes[3]};
-    tile.slots[2 * lane_index() + 1] = {bytes[4], bytes[5], bytes[6], bytes[7]};
+    store(to, uint4{bytes[0], bytes[1], bytes[2], bytes[3]});
+    store(to + 16, uint4{bytes[4], bytes[5], bytes[6], bytes[7]});
   }
+}
+
+MXQ_DEVICE void store_piece(const Cast& cast, uint32_t bits, const ColumnSpan& span, Tile&,
+                            uint32_t (&bytes)[kPiece / 4]) {
+  if (span.live) pack_piece(cast, bits, bytes, reinterpret_cast<uint8_t*>(cast.data) + span.piece * (4 * bits));
+}
+
+// Codes of 6 and 8 bits pass through `tile`, so that neighbouring lanes store neighbouring chunks. The whole warp must
+// call it.
+MXQ_DEVICE void store_piece(const Cast& cast, uint32_t bits, const RowSpan& span, Tile& tile,
+                            uint32_t (&bytes)[kPiece / 4]) {
+  uint4* const data = cast.data + int64_t(blockIdx.x) * (kThreads / 4 * bits);
+  if (bits == 4) {
+    if (span.live) pack_piece(cast, 4, bytes, reinterpret_cast<uint8_t*>(data + threadIdx.x));
+    return;
+  }
+  __syncwarp();
+  pack_piece(cast, bits, bytes, reinterpret_cast<uint8_t*>(tile.slots) + lane_index() * (4 * bits));
   __syncwarp();
   const uint32_t warp_chunks = kWarp / 4 * bits, first = warp_index() * warp_chunks;
   const uint32_t end = lesser(span.count * bits / 4, first + warp_chunks), chunk = first + lane_index();
@@ -166,16 +144,15 @@ MXQ_DEVICE void store_piece(const Cast& cast, const Span& span, Tile& tile, uint
   if (chunk + kWarp < end) store(data + chunk + kWarp, tile.slots[lane_index() + kWarp]);
 }
 
-template <Kind kKind, bool kStochastic>
-__global__ void __launch_bounds__(kThreads) tiled_cast_kernel(const Cast cast) {
+template <Kind kKind, bool kStochastic, bool kE2m1, class Pieces>
+__global__ void __launch_bounds__(kThreads, Pieces::kCastBlocks) tiled_cast_kernel(const Cast cast) {
   constexpr int kBlocks = kKind == kTwoLevel ? 2 : 1, kSize = kPiece / kBlocks;
   __shared__ Tile tiles[kWarps];
-  Tile& tile = tiles[warp_index()];
-  const Span span(cast.pieces);
-  const int64_t piece = span.first + threadIdx.x;
-  tile.read(cast.x, span);
+  const Pieces span(cast.shape);
+  const int64_t piece = span.piece;
+  const int32_t block_bits = kKind == kPlain ? cast.block_bits : 0;
   Pair pairs[kPiece / 2];
-  tile.take_own_piece(pairs);
+  span.read(cast.x, tiles, pairs);
 
   // The values are widened as late as they can be, since they take twice the registers.
   float values[kPiece];
@@ -184,32 +161,42 @@ __global__ void __launch_bounds__(kThreads) tiled_cast_kernel(const Cast cast) {
   uint32_t finite[kBlocks], scale_bytes = 0;
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
-    const int32_t amax = kKind == kRotated ? rotate_piece(values, kStochastic ? cast.rounding.signs : nullptr)
-                                           : amax_of<kSize / 2>(pairs + i * kSize / 2, cast.dtype);
+    int32_t amax = kKind == kRotated ? rotate_piece(values, kStochastic ? cast.rounding.signs : nullptr)
+                                     : amax_of<kSize / 2>(pairs + i * kSize / 2, cast.dtype);
+#pragma unroll
+    for (int bit = 0; bit < kMostBlockBits; ++bit) {
+      if (bit < block_bits) amax = greater(amax, __shfl_xor_sync(kAllLanes, amax, 1 << bit));
+    }
     scales[i] = kKind == kTwoLevel ? e4m3_scale(amax, load<float>(cast.tensor_scale), cast.round_up, cast.element)
                                    : e8m0_scale(amax, 0, cast.rule);
     finite[i] = amax < kInfBits ? ~0u : 0, scale_bytes |= scales[i].byte << 8 * i;
   }
-  if (kKind != kRotated) widen_pairs(pairs, cast.dtype, values);
 
   Stream stream = {};
   if (kStochastic)
     stream = element_stream(load<int64_t>(cast.rounding.seed), cast.rounding.first_index + piece * kPiece);
   const uint32_t magnitudes = cast.element.magnitude_mask() * 0x01010101, signs = magnitudes + 0x01010101;
   uint32_t bytes[kPiece / 4];
+  const auto encode = [&](int32_t dtype) {
+    if (kKind != kRotated) widen_pairs(pairs, dtype, values);
 #pragma unroll
-  for (int i = 0; i < kPiece; i += 4) {
-    const Stream four = {stream.state + i / 2 * kGolden, stream.key};
-    const uint32_t codes = encode_four<kKind, kStochastic>(cast.encoder, values + i, scales[i / kSize], four);
-    const auto tops = [&](int j) {
-      return kKind == kRotated ? permute(as_uint(values[j]), as_uint(values[j + 1]), 0x7632) : pairs[j / 2];
-    };
-    const uint32_t negative = permute(tops(i), tops(i + 2), 0xFDB9);
-    bytes[i / 4] = (codes & (magnitudes & finite[i / kSize])) | (negative & (signs & finite[i / kSize]));
-  }
+    for (int i = 0; i < kPiece; i += 4) {
+      const Stream four = {stream.state + i / 2 * kGolden, stream.key};
+      const uint32_t codes = encode_four<kKind, kStochastic, kE2m1>(cast.encoder, values + i, scales[i / kSize], four);
+      const auto tops = [&](int j) {
+        return kKind == kRotated ? permute(as_uint(values[j]), as_uint(values[j + 1]), 0x7632) : pairs[j / 2];
+      };
+      const uint32_t negative = negative_bytes(tops(i), tops(i + 2));
+      bytes[i / 4] = (codes & (magnitudes & finite[i / kSize])) | (negative & (signs & finite[i / kSize]));
+    }
+  };
+  // With the dtype as a constant, the compiler can widen each value just before its use.
+  kKind != kRotated&& cast.dtype == MXQ_FLOAT16 ? encode(MXQ_FLOAT16) : encode(MXQ_BFLOAT16);
   using ScaleBytes = std::conditional_t<kBlocks == 2, uint16_t, uint8_t>;
-  if (threadIdx.x < span.count) store(cast.scales + piece * kBlocks, ScaleBytes(scale_bytes));
-  store_piece(cast, span, tile, bytes);
+  if (span.live && !(threadIdx.x & ((1 << block_bits) - 1))) {
+    store(cast.scales + (piece >> block_bits) * kBlocks, ScaleBytes(scale_bytes));
+  }
+  store_piece(cast, kE2m1 ? 4 : cast.bits, span, tiles[warp_index()], bytes);
 }
 
 // A thread reads this many chunks, and shares each block of 16 with its neighbour.
@@ -217,8 +204,8 @@ constexpr int kAmaxChunks = 8;
 
 __global__ void __launch_bounds__(kThreads)
     tiled_amax_kernel(const uint4* x, int64_t chunks, int32_t dtype, int* amax) {
-  __shared__ int32_t of_warp[kWarps];
-  const int64_t first = int64_t(blockIdx.x) * kThreads * kAmaxChunks;
+  // This pass goes backward, so that the cast finds the start of the input in the L2 cache.
+  const int64_t first = int64_t(gridDim.x - 1 - blockIdx.x) * kThreads * kAmaxChunks;
   const uint32_t count = uint32_t(lesser<int64_t>(chunks - first, kThreads * kAmaxChunks));
   uint4 loaded[kAmaxChunks] = {};
 #pragma unroll
@@ -232,42 +219,67 @@ __global__ void __launch_bounds__(kThreads)
     const int32_t of_block = reduce_max(amax_of<4>(pairs, dtype), 2);
     if (of_block < kInfBits) largest = greater(largest, of_block);
   }
-  largest = reduce_max(largest, kWarp);
-  if (lane_index() == 0) of_warp[warp_index()] = largest;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-#pragma unroll
-  for (const int32_t other : of_warp) largest = greater(largest, other);
-  atomicMax(amax, largest);
+  largest = block_max(largest);
+  if (threadIdx.x == 0) atomicMax(amax, largest);
+}
+
+__global__ void __launch_bounds__(kThreads) column_amax_kernel(const uint4* x, Shape shape, int32_t dtype, int* amax) {
+  __shared__ Tile tiles[kWarps];
+  Pair pairs[kPiece / 2];
+  ColumnSpan(shape).read(x, tiles, pairs);
+  const int32_t first = amax_of<kPiece / 4>(pairs, dtype), second = amax_of<kPiece / 4>(pairs + kPiece / 4, dtype);
+  const int32_t largest = block_max(greater(first < kInfBits ? first : 0, second < kInfBits ? second : 0));
+  if (threadIdx.x == 0) atomicMax(amax, largest);
+}
+
+template <Kind kKind, bool kE2m1, class Pieces>
+auto cast_kernel_for(bool stochastic) {
+  return stochastic ? tiled_cast_kernel<kKind, true, kE2m1, Pieces> : tiled_cast_kernel<kKind, false, kE2m1, Pieces>;
+}
+
+template <class Pieces>
+int32_t launch_cast(const mxq_context& context, const mxq_dense& x, const mxq_format& format, const Cast& call) {
+  const bool e2m1 = format.element == kE2M1, stochastic = call.rounding.stochastic;
+  auto kernel = cast_kernel_for<kPlain, false, Pieces>(stochastic);
+  if (kind_of(format) == kRotated) {
+    kernel = e2m1 ? cast_kernel_for<kRotated, true, Pieces>(stochastic)
+                  : cast_kernel_for<kRotated, false, Pieces>(stochastic);
+  } else if (kind_of(format) == kTwoLevel) {
+    kernel = e2m1 ? cast_kernel_for<kTwoLevel, true, Pieces>(stochastic)
+                  : cast_kernel_for<kTwoLevel, false, Pieces>(stochastic);
+  }
+  return launch_blocks(context, Pieces::grid(x), {}, kernel, call);
 }
 
 }  // namespace
 
 int32_t raise_amax(const mxq_context& context, const mxq_dense& x, float* amax) {
+  if (x.inner > 1) {
+    return launch_blocks(context, ColumnSpan::grid(x), {}, column_amax_kernel, static_cast<const uint4*>(x.data),
+                         Shape(x), x.dtype, reinterpret_cast<int*>(amax));
+  }
   const int64_t chunks = x.outer * x.length / 8;
   return launch(context, ceil_div(chunks, kAmaxChunks), tiled_amax_kernel, static_cast<const uint4*>(x.data), chunks,
                 x.dtype, reinterpret_cast<int*>(amax));
 }
 
 int32_t cast(const mxq_context& context, const mxq_dense& x, const mxq_packed& out, const mxq_rounding& rounding) {
-  constexpr void (*kKernels[][2])(Cast) = {{tiled_cast_kernel<kPlain, false>, tiled_cast_kernel<kPlain, true>},
-                                           {tiled_cast_kernel<kRotated, false>, tiled_cast_kernel<kRotated, true>},
-                                           {tiled_cast_kernel<kTwoLevel, false>, tiled_cast_kernel<kTwoLevel, true>}};
   const mxq_format& format = *out.format;
   const Element e = element(format.element);
   const Cast call = {static_cast<const uint4*>(x.data),
                      reinterpret_cast<uint4*>(out.data),
                      static_cast<uint8_t*>(out.scales),
                      out.tensor_scale,
-                     x.outer * x.length / kPiece,
+                     Shape(x),
                      x.dtype,
                      e.bits(),
+                     block_bits(format),
                      format.scale_rule == MXQ_CEIL,
                      rounding,
                      scale_rule(format),
                      e,
                      Encoder(e, rounding.stochastic ? kNoiseBits : 0)};
-  return launch(context, call.pieces, kKernels[kind_of(format)][rounding.stochastic != 0], call);
+  return (x.inner == 1 ? launch_cast<RowSpan> : launch_cast<ColumnSpan>)(context, x, format, call);
 }
 
 }  // namespace mxq::tiled

@@ -8,21 +8,39 @@ namespace mxq {
 // A chunk is 16 bytes: 8 dense values.
 constexpr int kPiece = 32, kChunks = kPiece / 8;
 
-// Whether both arrays are whole and aligned pieces, one after another.
-inline bool in_pieces(const mxq_dense& x, const mxq_packed& packed) {
-  const mxq_format& f = *packed.format;
-  return x.dtype != MXQ_FLOAT32 && x.inner == 1 && x.length % kPiece == 0 && x.length % f.block_size == 0 &&
-         aligned(x.data, 16) && aligned(packed.data, 16) && !f.fbgemm && !f.interleaved;
+MXQ_DEVICE void prefetch_l2([[maybe_unused]] const void* address) {
+#ifdef __CUDACC__
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
 }
+
+// Whether both arrays are whole and aligned pieces, along whichever axis.
+inline bool has_whole_pieces(const mxq_dense& x, const mxq_packed& packed) {
+  const mxq_format& f = *packed.format;
+  return x.dtype != MXQ_FLOAT32 && x.length % kPiece == 0 && x.length % f.block_size == 0 && aligned(x.data, 16) &&
+         aligned(packed.data, 16) && !f.fbgemm && !f.interleaved;
+}
+
+// Whether those pieces also lie one after another.
+inline bool in_pieces(const mxq_dense& x, const mxq_packed& packed) {
+  return x.inner == 1 && has_whole_pieces(x, packed);
+}
+
+// A cast fetches its input into the L2 cache this far ahead, 1 MB, so that memory stays busy while threads
+// compute. At 16 MB, an H100 evicts it before it is used.
+constexpr int kPrefetchPieces = 1 << 14;
 
 // The pieces of a thread block. Loads past their end repeat the last, which takes fewer instructions than skipping
 // them.
 struct Span {
   int64_t first;
   uint32_t count;
+  bool prefetches;  // whether this thread's piece has another kPrefetchPieces after it
 
   MXQ_DEVICE explicit Span(int64_t pieces)
-      : first(int64_t(blockIdx.x) * kThreads), count(uint32_t(lesser<int64_t>(pieces - first, kThreads))) {}
+      : first(int64_t(blockIdx.x) * kThreads),
+        count(uint32_t(lesser<int64_t>(pieces - first, kThreads))),
+        prefetches(pieces - first >= kPrefetchPieces + kThreads) {}
 
   MXQ_DEVICE uint32_t last_chunk() const { return count * kChunks - 1; }
 };
@@ -44,6 +62,7 @@ struct Tile {
     uint4 chunks[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) chunks[i] = load<uint4>(x + lesser(chunk_index(i), span.last_chunk()));
+    if (span.prefetches) prefetch_l2(x + (kPrefetchPieces + threadIdx.x) * kChunks);
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) in_memory_order(i) = chunks[i];
     __syncwarp();

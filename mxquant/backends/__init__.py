@@ -76,17 +76,21 @@ def cpu_backends() -> tuple[dict[str, Backend], str | None]:
     return backends, None
 
 
+def cpu_backend_name() -> str:
+    """The backend that MXQUANT_BACKEND asks for, or else the fastest. Raises ValueError for an unknown name."""
+    backends, name = cpu_backends()[0], os.environ.get("MXQUANT_BACKEND")
+    if name:
+        check_choice("MXQUANT_BACKEND", name, [*backends, cuda.BASIC])
+    return name if name in backends else next(iter(backends))
+
+
 @functools.cache
 def default_cpu_backend() -> Backend:
     backends, loss = cpu_backends()
-    name = os.environ.get("MXQUANT_BACKEND")
-    if loss and name not in backends:
+    if loss and os.environ.get("MXQUANT_BACKEND") not in backends:
         message = f"mxquant: {loss}. {CPU_ADVICE} `mxquant doctor` shows the result."
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-    if not name:
-        return next(iter(backends.values()))
-    check_choice("MXQUANT_BACKEND", name, backends)
-    return backends[name]
+    return backends[cpu_backend_name()]
 
 
 def select_cpu() -> Backend:

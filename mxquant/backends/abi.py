@@ -113,6 +113,7 @@ _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "mxq_sources": (c_char_p, []),
     "mxq_error": (c_char_p, [c_int32]),
     "mxq_cast": (c_int32, [POINTER(Context), POINTER(Dense), POINTER(Packed), POINTER(Rounding)]),
+    "mxq_cast_rows": (c_int32, [POINTER(Context), POINTER(Dense), POINTER(Packed), c_int32]),
     "mxq_dequantize": (c_int32, [POINTER(Context), POINTER(Packed), POINTER(Dense)]),
     "mxq_fake_quantize": (c_int32, [POINTER(Context), POINTER(Dense), c_void_p, POINTER(CustomFormat), c_void_p]),
     "mxq_linear": (c_int32, [POINTER(Context), POINTER(Packed), *[c_void_p] * 4, *[c_int64] * 3, c_int32]),

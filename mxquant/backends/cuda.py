@@ -3,12 +3,13 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from mxquant import _torch_private
-from mxquant.backends import abi, self_check
+from mxquant.backends import abi, gpu, self_check
 from mxquant.backends.gpu import GpuKernels
 
 _ADVICE = (
@@ -17,6 +18,9 @@ _ADVICE = (
 )
 _REPORT = "Please report this with the output of `mxquant doctor`"
 
+# The value of MXQUANT_BACKEND that keeps GPUs to the simplest kernels. It leaves the CPU alone.
+BASIC = "basic"
+
 # The backend of each device that has been used. None stands for the reference.
 _chosen: dict[int, GpuKernels | None] = {}
 # What each device that failed a self-check uses instead, and why.
@@ -24,7 +28,8 @@ fallbacks: dict[int, str] = {}
 
 
 def _place(x: Tensor) -> tuple[int, int]:
-    return _torch_private.raw_cuda_stream(x.get_device()), x.get_device()
+    index = x.get_device()
+    return _torch_private.raw_cuda_stream(index), index
 
 
 @functools.cache
@@ -40,10 +45,22 @@ def _gpu_name(index: int) -> str:
     return f"{torch.cuda.get_device_name(index)} (cuda:{index})"
 
 
+def _probe(kernels: GpuKernels, index: int) -> int:
+    """0 if device `index` can run the kernels. Raises if it is full or has faulted, which says nothing about them."""
+    status = kernels.library.mxq_probe(abi.Context(None, None, index))
+    if status == gpu.OUT_OF_MEMORY or status in gpu.FATAL_ERRORS:
+        kernels.check(status)
+    return status
+
+
 def _kernels_for(index: int) -> GpuKernels | str:
     """The kernels if device `index` can run them, or else why not."""
     kernels = _library()
-    if isinstance(kernels, GpuKernels) and (status := kernels.library.mxq_probe(abi.Context(None, None, index))):
+    if isinstance(kernels, str):
+        return kernels
+    if os.environ.get("MXQUANT_BACKEND") == BASIC:
+        kernels = kernels.basic()
+    if status := _probe(kernels, index):
         return f"{_gpu_name(index)} cannot run them: {kernels.library.mxq_error(status).decode()}"
     return kernels
 
@@ -53,28 +70,41 @@ def _reference_wanted() -> bool:
     return torch.version.hip is not None or os.environ.get("MXQUANT_BACKEND") == "reference"
 
 
-def _fault(kernels: GpuKernels, index: int) -> str | None:
-    """What the self-check finds wrong. A launch that fails counts, but a full GPU says nothing about the kernels."""
+def _fault(check: Callable[[GpuKernels, torch.device], str | None], kernels: GpuKernels, index: int) -> str | None:
+    """What a self-check finds wrong. A launch that fails counts, unless the GPU is full or can run nothing more."""
     try:
-        return self_check.first_fault(kernels, torch.device("cuda", index))
+        return check(kernels, torch.device("cuda", index))
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
+        # Outside its own allocator, torch reports a full GPU in CUDA's or cuBLAS's words.
+        if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):
+            raise torch.OutOfMemoryError(str(error)) from error
+        _probe(kernels, index)
         return str(error)
 
 
 def _checked(kernels: GpuKernels, index: int) -> GpuKernels | None:
-    """The most of the kernels that pass the self-check. The basic ones are those that have run on a GPU."""
-    if (fault := _fault(kernels, index)) is None:
-        return kernels
+    """The most of the kernels that pass the self-check."""
     failed = f"mxquant's CUDA kernels failed their self-check on {_gpu_name(index)}"
-    basic_fault = _fault(kernels.basic(), index)
-    # sm_75 has code of its own, so there even the basic kernels are new, and plain torch is the path that has run.
-    if basic_fault and torch.cuda.get_device_capability(index) >= (8, 0):
+    capability = torch.cuda.get_device_capability(index)
+
+    def warn(fault: str, instead: str) -> None:
+        fallbacks[index] = f"{fault}, so this GPU uses {instead} at a lower speed"
+        warnings.warn(f"{failed}: {fallbacks[index]}. {_REPORT}.", RuntimeWarning, stacklevel=1)
+
+    if (fault := _fault(self_check.first_fault, kernels, index)) is None:
+        if not kernels.all_kernels or capability < (8, 9):  # FP8 tensor cores came with Ada.
+            return kernels
+        if (fault := _fault(self_check.float8_fault, kernels.with_float8_matmul(), index)) is None:
+            return kernels.with_float8_matmul()
+        warn(fault, "16-bit products for float8 activations")
+        return kernels
+    basic_fault = _fault(self_check.first_fault, kernels.basic(), index) if kernels.all_kernels else fault
+    # sm_75 has code of its own, which is less tested, so a failure there is no reason to stop.
+    if basic_fault and capability >= (8, 0):
         raise RuntimeError(f"{failed}: {basic_fault}. {_REPORT}; MXQUANT_BACKEND=reference avoids the kernels.")
-    instead = "plain torch" if basic_fault else "the basic kernels"
-    fallbacks[index] = f"{basic_fault or fault}, so this GPU uses {instead} at a lower speed"
-    warnings.warn(f"{failed}: {fallbacks[index]}. {_REPORT}.", RuntimeWarning, stacklevel=1)
+    warn(basic_fault or fault, "plain torch" if basic_fault else "the basic kernels")
     return None if basic_fault else kernels.basic()
 
 
@@ -108,13 +138,16 @@ def _describe_device(index: int) -> str:
     title = "{}, compute capability {}.{}".format(_gpu_name(index), *torch.cuda.get_device_capability(index))
     if _reference_wanted():
         return f"{title}: plain torch ({'ROCm' if torch.version.hip else 'MXQUANT_BACKEND=reference'})"
-    if isinstance(reason := _kernels_for(index), str):
-        return f"{title}: plain torch, since {reason}. {_ADVICE}"
     try:
-        select(index)
+        if isinstance(reason := _kernels_for(index), str):
+            return f"{title}: plain torch, since {reason}. {_ADVICE}"
+        kernels = select(index)
     except RuntimeError as error:
         return f"{title}: FAILED: {error}"
-    return f"{title}: FAILED: {fallbacks[index]}" if index in fallbacks else f"{title}: CUDA kernels, self-check passed"
+    if kernels is None or index in fallbacks:
+        return f"{title}: FAILED: {fallbacks[index]}"
+    in_use = "CUDA kernels" if kernels.all_kernels else f"basic CUDA kernels (MXQUANT_BACKEND={BASIC})"
+    return f"{title}: {in_use}{' and FP8 matmul' if kernels.float8_matmul else ''}, self-check passed"
 
 
 def describe() -> list[str]:

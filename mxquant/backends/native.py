@@ -39,7 +39,7 @@ def _address(x: Tensor | None) -> int | None:
     return None if x is None else x.data_ptr()
 
 
-def _packed_record(format: Format, qdata: Tensor, scale: Tensor, tensor_scale: Tensor | None) -> abi.Packed:
+def packed_record(format: Format, qdata: Tensor, scale: Tensor, tensor_scale: Tensor | None) -> abi.Packed:
     record = ctypes.addressof(_format_record(format.spec))
     return abi.Packed(record, qdata.data_ptr(), scale.data_ptr(), _address(tensor_scale))
 
@@ -48,7 +48,7 @@ def matrix_record(weight: Packed, activations: Format | None) -> abi.Matrix:
     """Describe a contiguous [..., outputs, inputs] weight. The record does not keep it alive."""
     qdata, scale, tensor_scale, format, inputs = weight
     rounding = activations and ctypes.addressof(_format_record(activations.spec))
-    record = _packed_record(format, qdata, scale, tensor_scale)
+    record = packed_record(format, qdata, scale, tensor_scale)
     return abi.Matrix(record, activations=rounding, inputs=inputs, outputs=qdata.shape[-2])
 
 
@@ -113,13 +113,13 @@ class Kernels:
             dense = dense_record(x)
         signs = None if signs is None else signs.contiguous()
         rounding = abi.Rounding(_address(seed), _address(signs), first_index, stochastic)
-        record = _packed_record(out.format, out.qdata, out.scale, out.tensor_scale)
+        record = packed_record(out.format, out.qdata, out.scale, out.tensor_scale)
         self.check(self.library.mxq_cast(self.context(x), dense, record, rounding))
 
     def dequantize(self, packed: Packed, out: Tensor) -> None:
         """`reference.dequantize`, for an `out` that `dense_record` can describe."""
         qdata, scale, tensor_scale, format, _ = packed.map_rows(Tensor.contiguous)
-        record = _packed_record(format, qdata, scale, tensor_scale)
+        record = packed_record(format, qdata, scale, tensor_scale)
         self.check(self.library.mxq_dequantize(self.context(out), record, dense_record(out)))
 
     def fake_quantize(self, x: Tensor, format: CustomFormat, axis: int, seed: Tensor | None, out: Tensor) -> None:
@@ -155,7 +155,7 @@ class Kernels:
         outputs = qdata.shape[0]
         status = self.library.mxq_linear(
             self.context(x),
-            _packed_record(format, qdata, scale, tensor_scale),
+            packed_record(format, qdata, scale, tensor_scale),
             None if activations is None else ctypes.addressof(_format_record(activations.spec)),
             x.data_ptr(),
             _address(bias),

@@ -16,11 +16,16 @@ CASES = (
     (Format("fp8_e4m3", 32, "row", "nearest"), torch.float32, False, 96),
     (Format("fp4_e2m1", 16, "e4m3", "nearest"), torch.float32, False, 96),
     (Format("fp4_e2m1", 16, "e4m3", "nearest"), torch.float16, False, 96),
-    (Format("fp8_e5m2"), torch.float16, False, 320),
+    (Format("fp8_e5m2", 64), torch.float16, False, 320),
     (Format("fp6_e2m3", scale_rounding="rceil"), torch.bfloat16, True, 128),
     (Format("int8", hadamard=True), torch.bfloat16, False, 96),
     (Format(scale_rounding="rceil", hadamard=True), torch.float16, True, 96),
     (Format("fp8_e4m3", 16, "e4m3", "ceil"), torch.bfloat16, True, 96),
+    (Format(hadamard=True), torch.bfloat16, False, 96),
+    (Format("fp8_e4m3", hadamard=True), torch.bfloat16, True, 96),
+    (Format("fp4_e2m1", 16, "e4m3", "ceil"), torch.bfloat16, True, 96),
+    (Format("int8", 16, "e4m3", "nearest"), torch.bfloat16, False, 96),
+    (Format("fp8_e4m3", 32, "tensor", "nearest"), torch.bfloat16, False, 96),
 )
 
 # The weight is 3 matrices of 13 rows, and then 2 rows of extreme values that products leave out.
@@ -37,6 +42,22 @@ def first_fault(kernels: GpuKernels, device: torch.device) -> str | None:
     return None
 
 
+def float8_fault(kernels: GpuKernels, device: torch.device) -> str | None:
+    """What is wrong with the product of float8 activations and weights, which is torch's, if anything."""
+    format, sizes = Format("fp8_e4m3", 32, "row", "nearest"), torch.arange(1, _ROWS + 1, device=_CPU).unsqueeze(1)
+    x, weight = (_normal(96, 0) * sizes).bfloat16(), _normal(96, 1)[:32] / sizes[:32]
+    bias, values = _normal(32, 2)[0].bfloat16(), []
+    for operand in x, weight:
+        packed = Packed.empty(operand.shape, format, _CPU)
+        packed.scale.copy_(reference.row_scales(operand, format))
+        reference.cast(operand, packed)
+        values.append(torch.empty_like(operand, dtype=torch.float32))
+        reference.dequantize(packed, values[-1])
+    out = torch.zeros(_ROWS, 32, dtype=x.dtype, device=device)
+    fused = kernels.linear(x.to(device), packed.map_rows(lambda part: part.to(device)), bias.to(device), format, out)
+    return None if fused and _near(out, values[0].double() @ values[1].double().T + bias) else "the FP8 matmul is wrong"
+
+
 def _normal(length: int, seed: int) -> Tensor:
     generator = torch.Generator(_CPU).manual_seed(seed)
     return torch.randn(_ROWS, length, generator=generator, dtype=torch.float32, device=_CPU)
@@ -48,7 +69,7 @@ def _hard_input(format: Format, dtype: torch.dtype, length: int) -> Tensor:
     x[-1, 3], x[-1, 40], x[-1, 70] = torch.nan, -torch.inf, torch.finfo(dtype).max
     if x.new_tensor(2.0**-126) / 2 > 0:  # Under set_flush_denormal, the reference would flush subnormals.
         x[-2] *= torch.finfo(dtype).tiny
-    if format.scale_type == "e4m3":
+    if format.scale_type in ("e4m3", "tensor"):
         x[-1, 70] = 0  # This value would set the tensor scale, and round all other blocks to zero.
     return x.to(dtype)
 
@@ -57,23 +78,32 @@ def _same(actual: Tensor | None, wanted: Tensor | None) -> bool:
     return actual is None or wanted is None or torch.allclose(actual.cpu(), wanted, 0, 0, equal_nan=True)
 
 
+def _near(actual: Tensor, wanted: Tensor) -> bool:
+    return bool((actual.cpu() - wanted).norm() < 0.01 * wanted.norm())
+
+
 def _wrong_op(
     kernels: GpuKernels, device: torch.device, format: Format, dtype: torch.dtype, stochastic: bool, length: int
 ) -> str | None:
-    x, seed = _hard_input(format, dtype, length), torch.tensor(0x0123456789ABCDEF, device=_CPU)
-    expected, packed = Packed.empty(x.shape, format, _CPU), Packed.empty(x.shape, format, device)
-    if format.row_scaled:
-        packed.scale.copy_(expected.scale.copy_(reference.row_scales(x, format)))
-    reference.cast(x, expected, stochastic, seed)
-    kernels.cast(x.to(device), packed, stochastic, seed.to(device))
-    if not all(map(_same, packed[:3], expected[:3])):
-        return "cast"
+    """Casts along columns have kernels of their own, for arrays whose width is a multiple of 8."""
+    rows, seed = _hard_input(format, dtype, length), torch.tensor(0x0123456789ABCDEF, device=_CPU)
+    for x in rows[_ROWS % 8 :].T.contiguous().T, rows:
+        expected, packed = Packed.empty(x.shape, format, _CPU), Packed.empty(x.shape, format, device)
+        if format.row_scaled:
+            expected.scale.copy_(reference.row_scales(x, format))
+        reference.cast(x, expected, stochastic, seed)
+        if not (format.row_scaled and kernels.cast_rows(x.to(device), packed)):
+            if format.row_scaled:
+                packed.scale.copy_(expected.scale)
+            kernels.cast(x.to(device), packed, stochastic, seed.to(device))
+        if not all(map(_same, packed[:3], expected[:3])):
+            return "cast"
 
-    dense, expected_dense = torch.empty_like(x, device=device), torch.empty_like(x)
-    reference.dequantize(expected, expected_dense)
-    kernels.dequantize(packed, dense)
-    if not _same(dense, expected_dense):
-        return "dequantize"
+        dense, expected_dense = torch.empty_like(x, device=device), torch.empty_like(x)
+        reference.dequantize(expected, expected_dense)
+        kernels.dequantize(packed, dense)
+        if not _same(dense, expected_dense):
+            return "dequantize"
     return _wrong_product(kernels, packed.rows(slice(-2)), expected_dense[:-2])
 
 
@@ -82,16 +112,13 @@ def _wrong_product(kernels: GpuKernels, weight: Packed, values: Tensor) -> str |
     x = _normal(weight.length, 1).to(values.dtype)
     wanted, x = x.double() @ values.double().T, x.to(weight.qdata.device)
 
-    def near(actual: Tensor, wanted: Tensor) -> bool:
-        return bool((actual.cpu() - wanted).norm() < 0.01 * wanted.norm())
-
     stack = weight.map_rows(lambda part: part.unflatten(0, (_GROUPS, _OUTPUTS)))
     for rows, stack_rows in ((7, 15), (_ROWS, _ROWS)):
         out = x.new_zeros((rows, len(values)))
-        if kernels.linear(x[:rows], weight, None, None, out) and not near(out, wanted[:rows]):
+        if kernels.linear(x[:rows], weight, None, None, out) and not _near(out, wanted[:rows]):
             return "linear"
         out, ends = x.new_zeros((stack_rows, _OUTPUTS)), x.new_tensor([2, 2, stack_rows], dtype=torch.int32)
         by_group = torch.cat([wanted[:2, :_OUTPUTS], wanted[2:stack_rows, -_OUTPUTS:]])
-        if kernels.stack_linear(x[:stack_rows], stack, ends, out) and not near(out, by_group):
+        if kernels.stack_linear(x[:stack_rows], stack, ends, out) and not _near(out, by_group):
             return "the experts' product"
     return None

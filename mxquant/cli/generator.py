@@ -4,6 +4,7 @@ Answers go to stdout, and sizes and speeds to stderr.
 """
 
 import argparse
+import contextlib
 import math
 import sys
 import time
@@ -18,6 +19,7 @@ from mxquant._messages import format_bytes
 from mxquant._torchao import FqnToConfig
 from mxquant.cli import options, settings
 from mxquant.cli.arguments import GENERATION_HEAD
+from mxquant.cli.cuda_graphs import cuda_graph_decoding
 from mxquant.cli.messages import printable
 from mxquant.cli.prompts import Message, PromptTokenizer
 from mxquant.hf.workflow import SourceModel, check_ids, config_for_generating
@@ -111,15 +113,18 @@ class TextGenerator:
         """
         tokenizer, inputs = self.tokenizer, torch.tensor([ids], device=self.device)
         streamer = _Streamer(tokenizer)
-        output = self.model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=min(self.args.max_new_tokens, self.context - len(ids)),
-            pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-            tokenizer=tokenizer,  # for `stop_strings`
-            streamer=streamer,
-            **({} if cache is None else {"cache": cache}),
-        )
+        with (
+            cuda_graph_decoding(self.model, len(ids)) if cache is None else contextlib.nullcontext({"cache": cache})
+        ) as cache_arguments:
+            output = self.model.generate(
+                inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=min(self.args.max_new_tokens, self.context - len(ids)),
+                pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+                tokenizer=tokenizer,  # for `stop_strings`
+                streamer=streamer,
+                **cache_arguments,
+            )
         print(streamer.report(start), file=sys.stderr)
         return output.sequences[0, 1 - len(streamer.times) :].tolist(), output.cache
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mxquant import backends, reference
 from mxquant._torch_private import can_bypass_dispatcher, is_plain
+from mxquant.backends.gpu import GpuKernels
 from mxquant.backends.native import Kernels, dense_record
 from mxquant.custom_format import CustomFormat, parse_custom_format
 from mxquant.formats import DENSE_DTYPES, Format, Packed, check_choice, check_dense, parse_format
@@ -100,9 +101,12 @@ def _cast(
     x: Tensor, spec: str, stochastic: bool, seed: Tensor | None, signs: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     out = _cast_output(x, spec, stochastic, seed, signs)
+    backend = backends.select(x)
     if out.format.row_scaled:
+        if isinstance(backend, GpuKernels) and not stochastic and backend.cast_rows(x, out):
+            return _parts(out)
         out.scale.copy_(reference.row_scales(x, out.format))
-    backends.select(x).cast(x, out, stochastic, seed, signs)
+    backend.cast(x, out, stochastic, seed, signs)
     return _parts(out)
 
 

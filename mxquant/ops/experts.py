@@ -3,17 +3,24 @@
 It is an op of its own because which matrices it reads depends on the data, and a compiled graph cannot branch on that.
 """
 
+import functools
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mxquant import backends
 from mxquant.backends.gpu import GpuKernels
 from mxquant.backends.native import Kernels
 from mxquant.formats import Format, Packed, check_dense, parse_format
+from mxquant.ops.casts import dequantize
 from mxquant.ops.products import linear, matmul, rounded_operands
 from mxquant.ops.registry import PACKED, define
+
+# From this many rows for each expert on average, a GPU dequantizes the stack once for torch's matmul. The experts'
+# kernel would decode each weight again for every 64 rows.
+_MANY_ROWS = 256
 
 
 def grouped(x: Tensor, weight: Packed, ends: Tensor | None, along_blocks: bool, activations: Format | None) -> Tensor:
@@ -39,7 +46,7 @@ def _output(x: Tensor, weight: Packed, ends: Tensor | None, along_blocks: bool, 
         raise ValueError(f"offsets must be {groups} integers, not {ends.dtype} of shape {tuple(ends.shape)}")
     if x.device != weight.qdata.device:
         raise ValueError(f"the input is on {x.device}, but the weight is on {weight.qdata.device}")
-    return x.new_zeros((*x.shape[:-1], outputs))
+    return x.new_empty((*x.shape[:-1], outputs))
 
 
 def _row_ranges(x: Tensor, ends: Tensor | None) -> list[tuple[int, int]]:
@@ -53,18 +60,68 @@ def _row_ranges(x: Tensor, ends: Tensor | None) -> list[tuple[int, int]]:
     return list(itertools.pairwise(bounds))
 
 
-def _in_one_launch(
-    x: Tensor, weight: Packed, ends: Tensor | None, activations: Format | None, out: Tensor
+def _torch_multiplies_groups(x: Tensor, weight: Packed, ends: Tensor | None) -> bool:
+    """Whether torch has one kernel for these groups. On other GPUs, `grouped_mm` waits for the offsets and loops."""
+    groups, rows, length = weight.shape
+    if ends is None:
+        return True
+    has_kernel = x.is_cpu or torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+    return has_kernel and x.dtype == torch.bfloat16 and groups < 1024 and rows % 8 == length % 8 == 0
+
+
+def _tile_size(x: Tensor) -> int:
+    """The most weights of a stack to expand at once. Joining the results of several tiles costs about half as much
+    again as the products, so a tile may take 1/32 of the GPU's memory."""
+    memory = torch.cuda.get_device_properties(x.device).total_memory if x.is_cuda else 1 << 32
+    return memory // 32 // x.element_size()
+
+
+def _over_dense_tiles(x: Tensor, weight: Packed, ends: Tensor | None, along_blocks: bool) -> Tensor:
+    """The product by torch. A tile has the same rows of every matrix, so it does not depend on where the groups lie."""
+    groups, rows, length = weight.shape
+    x, capturing = x.clone() if x.data_ptr() % 16 else x.contiguous(), GpuKernels.is_capturing(x)
+    if ends is not None:
+        ends = ends.clamp(0, len(x)).cummax(0).values.int()
+        used = ends[-1] if capturing else int(ends[-1])  # This wait costs less than masking the whole result.
+
+    def product(run: slice) -> Tensor:
+        tile = dequantize(weight.rows((slice(None), run)), x.dtype)
+        operands = (x, tile.mT) if along_blocks else (x[..., run], tile)
+        with torch.autocast(x.device.type, enabled=False):
+            return torch.bmm(*operands) if ends is None else F.grouped_mm(*operands, offs=ends)
+
+    most = _tile_size(x) // (groups * length)
+    step = rows if rows <= most else max(128, most // 128 * 128)
+    parts = (product(slice(start, start + step)) for start in range(0, rows, step))
+    out = torch.cat([*parts], -1) if along_blocks and step < rows else functools.reduce(Tensor.add_, parts)
+    if ends is None:
+        return out
+    # `grouped_mm` does not write the rows after the last group.
+    if capturing:
+        return out.masked_fill_((torch.arange(len(x), device=x.device) >= used).unsqueeze(1), 0)
+    out[used:] = 0
+    return out
+
+
+def _all_at_once(
+    x: Tensor, weight: Packed, ends: Tensor | None, along_blocks: bool, activations: Format | None, out: Tensor
 ) -> Tensor | None:
-    """The product along blocks, or None if no CUDA kernel takes it. `out` holds zeros."""
-    if not isinstance(backend := backends.select(x), GpuKernels):
+    """The product on a GPU, or None if the experts have to run one by one. It may use `out` for its result."""
+    backend, rows, groups = backends.select(x), x.shape[:-1].numel(), len(weight.qdata)
+    if not isinstance(backend, GpuKernels) or not (x.numel() and out.numel() and groups):
         return None
-    if activations is not None:
-        if activations.scale_type in ("e4m3", "tensor"):  # Each group's rows have a tensor scale of their own.
-            return None
+    if along_blocks and activations is not None:
+        if activations.scale_type in ("e4m3", "tensor") and activations.fixed_scale is None:
+            return None  # Each group's rows have a tensor scale of their own.
         x, weight = rounded_operands(x, weight, activations)
-    result = out.to(x.dtype)
-    return result.to(out.dtype) if backend.stack_linear(x, weight, ends, result) else None
+    by_torch, capturing = _torch_multiplies_groups(x, weight, ends), GpuKernels.is_capturing(x)
+    by_kernel = along_blocks and (rows < _MANY_ROWS * groups or (capturing and not by_torch))
+    if by_kernel and backend.stack_linear(x, weight, ends, result := out.zero_().to(x.dtype)):
+        return result.to(out.dtype)
+    # With fewer rows than experts, a loop costs less than expanding the many experts that have none.
+    if by_torch and (rows >= groups or capturing):
+        return _over_dense_tiles(x, weight, ends, along_blocks).to(out.dtype)
+    return None
 
 
 def _run(x: Tensor, weight: Packed, ends: Tensor | None, along_blocks: bool, activations: str | None) -> Tensor:
@@ -76,8 +133,9 @@ def _run(x: Tensor, weight: Packed, ends: Tensor | None, along_blocks: bool, act
         return linear(rows, matrix, None, rounding) if along_blocks else matmul(rows, matrix)
 
     on_device = ends is None or ends.device == x.device
-    if along_blocks and on_device and (result := _in_one_launch(x, weight, ends, rounding, out)) is not None:
+    if on_device and (result := _all_at_once(x, weight, ends, along_blocks, rounding, out)) is not None:
         return result
+    out.zero_()
     if ends is not None and on_device and GpuKernels.is_capturing(x):
         # A CUDA graph cannot wait for the offsets, so every matrix multiplies all rows and keeps its own.
         groups = torch.searchsorted(ends.contiguous(), torch.arange(len(x), device=x.device), right=True).unsqueeze(1)

@@ -13,8 +13,9 @@ from mxquant.formats import Format, Packed, check_dense, parse_format
 from mxquant.ops.casts import cast, dequantize, unrotated
 from mxquant.ops.registry import PACKED, check_operand, define
 
-# The most weights that an unfused matmul expands at once. Torch's bfloat16 matmul and GPUs need larger tiles.
-_CPU_TILE, _CPU_BFLOAT16_TILE, _DEVICE_TILE = 1 << 20, 1 << 22, 1 << 25
+# The most weights that an unfused matmul expands at once. Torch's bfloat16 matmul and GPUs need larger tiles: on a
+# GPU, every layer of an 8B Llama is one tile.
+_CPU_TILE, _CPU_BFLOAT16_TILE, _DEVICE_TILE = 1 << 20, 1 << 22, 1 << 26
 
 # What torch's bfloat16 matmul runs on. ATEN_CPU_CAPABILITY can keep torch from using what the processor has.
 _CAPABILITIES = torch.cpu.get_capabilities() if torch.backends.cpu.get_cpu_capability() == "AVX512" else {}
@@ -47,15 +48,27 @@ def _product_output(x: Tensor, weight: Packed, transposed: bool, bias: Tensor | 
     return x.new_empty(*leading, outputs)  # parsed faster than a tuple
 
 
+def _gpu_tile_rows(length: int) -> int:
+    """How many rows of `length` values a GPU expands at once.
+
+    It is a power of two from 128 on. cuBLAS needs aligned rows for its fast kernels, and other multiples of 128 leave
+    more of its last wave of thread blocks idle.
+    """
+    return 1 << max(128, _DEVICE_TILE // max(1, length)).bit_length() - 1
+
+
 def _dense_tiles(weight: Packed, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Runs of the weight's rows, and their values. Each run overwrites the one before."""
-    rows = weight.shape[0]
-    on_cpu = _CPU_BFLOAT16_TILE if dtype == torch.bfloat16 else _CPU_TILE
-    step = max(1, (on_cpu if weight.qdata.is_cpu else _DEVICE_TILE) // max(1, weight.length))
+    rows, backend = weight.shape[0], backends.select(weight.qdata)
+    if weight.qdata.is_cpu and not isinstance(backend, GpuKernels):
+        step = max(1, (_CPU_BFLOAT16_TILE if dtype == torch.bfloat16 else _CPU_TILE) // max(1, weight.length))
+    else:
+        step = _gpu_tile_rows(weight.length)
     buffer = weight.qdata.new_empty((min(rows, step), weight.length), dtype=dtype)
     for start in range(0, rows, step):
-        run, tile = slice(start, start + step), buffer[: rows - start]
-        backends.select(tile).dequantize(weight.rows(run), tile)
+        run = slice(start, start + step)
+        part, tile = (weight, buffer) if rows <= step else (weight.rows(run), buffer[: rows - start])
+        backend.dequantize(part, tile)
         yield run, tile
 
 
@@ -121,10 +134,12 @@ def _matmul_in_own_dtype(out: Tensor, x: Tensor, weight: Packed) -> None:
         out.addmm_(x[:, rows], tile, beta=1 if rows.start else 0)
 
 
-def _linear_into(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, activations: Format | None) -> None:
+def linear_into(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, activations: Format | None) -> None:
+    """`linear` for operands that have been checked and need no gradient, into a contiguous `out`."""
     backend = backends.select(x)
     rows = x.numel() // weight.length if weight.length else 0
-    if x.is_cpu and x.dtype == torch.bfloat16 and rows >= rows_for_torch_matmul(weight.format, activations):
+    on_cpu = x.is_cpu and not isinstance(backend, GpuKernels)
+    if on_cpu and x.dtype == torch.bfloat16 and rows >= rows_for_torch_matmul(weight.format, activations):
         weight, factor = _split_tensor_scale(weight)
         return _linear_in_own_dtype(_as_matrix(out), _as_matrix(x), weight, bias, factor)
     if backend.linear(x, weight, bias, activations, out):
@@ -132,7 +147,7 @@ def _linear_into(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, ac
     if activations is not None:
         x, weight = rounded_operands(x, weight, activations)
         result = out if x.dtype == out.dtype else torch.empty_like(out, dtype=x.dtype)
-        _linear_into(result, x, weight, None if bias is None else bias.to(x.dtype), None)
+        linear_into(result, x, weight, None if bias is None else bias.to(x.dtype), None)
         if result is not out:
             out.copy_(result)
         return
@@ -147,7 +162,7 @@ def _linear_into(out: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, ac
 
 def _checked_linear(x: Tensor, weight: Packed, bias: Tensor | None, activations: Format | None) -> Tensor:
     out = _product_output(x, weight, True, bias)
-    _linear_into(out, x, weight, bias, activations)
+    linear_into(out, x, weight, bias, activations)
     return out
 
 

@@ -122,6 +122,39 @@ print(packed.qdata[0].item(), len(cuda._chosen), ops.dequantize(packed, x.dtype)
     assert done.stdout.split() == ["119", "0", "6.0", "1"], done.stderr
 
 
+def test_after_a_fault_the_error_says_to_restart():
+    script = """
+import contextlib, torch
+from mxquant import formats, ops
+x = torch.ones(32, device="cuda")
+ops.cast(x, formats.Format())
+with contextlib.suppress(RuntimeError):
+    x[torch.tensor([99], device="cuda")].item()
+ops.cast(x, formats.Format())
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=cuda_host.ROOT, capture_output=True, text=True)
+    assert "restart with MXQUANT_BACKEND=basic" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("along_blocks", [True, False], ids=["forward", "backward"])
+def test_experts_with_many_rows_and_fp8_products_can_be_captured(along_blocks):
+    float8, graph = Format("fp8_e4m3", 32, "row", "nearest"), torch.cuda.CUDAGraph()
+
+    def step(x, ends):
+        stack, weight = ops.cast(x[:192].view(3, 64, 64), Format()), ops.cast(x[:48], float8)
+        return ops.grouped(x, stack, ends, along_blocks, None), ops.linear(x, weight, None, float8)
+
+    x, ends = torch.randn(800, 64).bfloat16(), torch.tensor([5, 5, 700])
+    static = torch.ones_like(x, device="cuda"), torch.tensor([100, 200, 800], device="cuda")
+    step(*static)
+    with torch.cuda.graph(graph):
+        results = step(*static)
+    static[0].copy_(x), static[1].copy_(ends)
+    graph.replay()
+    for actual, expected in zip(results, by_reference(step, x, ends), strict=True):
+        assert relative_error(actual, expected) < 0.01
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["main", "tiled"])
 def test_indices_past_32_bits(dtype):
     rows, length = 2**22 + 16, 1024

@@ -83,6 +83,9 @@ def test_every_runtime_error_becomes_an_exception(host_kernels, shim, name):
             call(host_kernels, name, device=1)
         assert shim.operations == skip + 1
         assert host_kernels.library.shim_current_device() == 0
+        shim.next_error, shim.skip = 2, skip
+        with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+            call(host_kernels, name)
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
         call(host_kernels, name, device=2)
 
@@ -168,8 +171,9 @@ def test_a_misaligned_access_is_a_fault_that_lasts(host_kernels, shim):
     out = abi.Packed(ctypes.addressof(record), packed.qdata.data_ptr(), packed.scale.data_ptr())
     status = host_kernels.library.mxq_cast(abi.Context(), abi.Dense(x.data_ptr() + 2, 1, 64, 1, 0), out, abi.Rounding())
     assert host_kernels.library.mxq_error(status) == b"misaligned address"
-    with pytest.raises(RuntimeError, match="misaligned address"):
-        host_kernels.cast(x[1:], packed)
+    for kernels, advice in ((host_kernels, "basic"), (host_kernels.basic(), "reference")):
+        with pytest.raises(RuntimeError, match=f"misaligned address.*restart.*MXQUANT_BACKEND={advice}"):
+            kernels.cast(x[1:], packed)
     shim.fault = 0  # as in a new process
     host_kernels.cast(x[1:], packed)
     assert packed.qdata.tolist() == [64] * 64
@@ -213,7 +217,7 @@ FAULTS = {
     "shuffle": ("cast.cu", "(amax, cast.x.blocking.lanes)", "(amax, cast.x.blocking.lanes / 2)", "cast is wrong"),
     "skipped shuffle": ("dequantize.cu", "  Run run;", "  if (!at.live) return;\n  Run run;", "the same shuffle"),
     "block barrier": ("linear.cu", "__syncthreads();", "", "linear is wrong"),
-    "warp barrier": ("tiled_cast.cu", "__syncwarp();\n  if (bits == 6)", "if (bits == 6)", "cast is wrong"),
+    "warp barrier": ("tiled_cast.cu", "__syncwarp();\n  pack_piece", "pack_piece", "cast is wrong"),
     "tiled scale": ("tiled_dequantize.cu", "scales[i / 16]", "scales[0]", "dequantize is wrong"),
     "expert": ("linear.cu", "(linear, tile.group,", "(linear, 0,", "experts' product is wrong"),
     "matrix lanes": ("product.cu", "% 4 * 2 + i % 2;", "% 4 + i % 2 * 4;", "linear is wrong"),

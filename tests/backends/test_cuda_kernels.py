@@ -129,6 +129,60 @@ def test_the_tiled_kernels_on_every_kind(check, elem, dtype):
     check(torch.randn(8, 128).to(dtype), Format(elem, 16, "e4m3", "ceil"), True, 2**33 - 16)
 
 
+@pytest.mark.parametrize("shape", [(1, 32, 32), (1, 128, 64), (3, 160, 72), (2, 384, 136)], ids=str)
+def test_the_tiled_path_along_columns_ends_anywhere(backend, device, shape):
+    outer, length, inner = shape
+    formats = [format for elem in ("fp4_e2m1", "fp6_e2m3", "int8") for format in tiled_formats(elem)]
+    for i, format in enumerate([*formats, Format(block_size=128), Format("fp8_e4m3", 32, "row", "nearest")]):
+        x = wild(outer * inner, length, DENSE_DTYPES[1 + i % 2]).view(outer, inner, length)
+        expected = by_reference(seeded_cast, x, format, inner % 64 != 0)
+        columns, intact = guarded(x.mT.contiguous(), device)
+        assert_same_packed(actual := seeded_cast(columns.mT, format, inner % 64 != 0), expected)
+        backend.dequantize(actual, columns.fill_(7).mT)
+        assert_same_bits(columns.mT, by_reference(ops.dequantize, expected, x.dtype), format.spec)
+        assert intact()
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_tiled_path_takes_larger_blocks(check, size):
+    for stochastic, (elem, rows) in enumerate([("fp4_e2m1", 35), ("fp6_e3m2", 3), ("int8", 1)]):
+        check(wild(rows, 256, DENSE_DTYPES[1 + stochastic % 2]), Format(elem, size), bool(stochastic % 2))
+
+
+@pytest.mark.parametrize("format", [NVFP4, Format(hadamard=True)], ids=lambda format: format.spec)
+def test_the_e2m1_kernels_on_ties_and_in_bulk(check, format):
+    ties = torch.arange(-32, 32).view(2, 32) / 4
+    for stochastic in (False, True):
+        check(
+            torch.cat([ties, torch.eye(32) * 2**0.5, torch.randint(-8, 9, (2000, 32))]).bfloat16(), format, stochastic
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("granularity", ["row", "tensor"])
+def test_the_row_cast_finds_the_scales_and_divides_exactly(backend, device, granularity, dtype):
+    values = every_value(dtype)
+    values = values[values.isfinite()]
+    # Each row has every value up to a maximum of its own, and is longer than a thread block holds.
+    maxima = torch.tensor([[torch.finfo(dtype).tiny * 3], [0.1], [1.9921875], [448], [torch.finfo(dtype).max]]).to(
+        dtype
+    )
+    inputs = values.where(values.abs() <= maxima, 0), wild(261, 96, dtype), torch.zeros(2, 1, 32, dtype=dtype)
+    for x, (elem, rule) in itertools.product(inputs, [("fp8_e4m3", "nearest"), ("fp8_e5m2", "rceil")]):
+        format = Format(elem, 32, granularity, rule)
+        expected, actual = by_reference(ops.cast, x, format), Packed.empty(x.shape, format, device)
+        assert backend.cast_rows(x.to(device), actual)
+        assert_same_packed(actual, expected)
+        assert_same_bits(ops.dequantize(actual, dtype), by_reference(ops.dequantize, expected, dtype))
+
+
+def test_the_tiled_dequantize_finds_each_rows_tensor_scale(backend, device):
+    packed = by_reference(ops.cast, torch.randn(90, 96), NVFP4).as_rowwise()
+    packed.tensor_scale.mul_(10 ** torch.linspace(-6, 6, 90).unsqueeze(1))
+    expected = by_reference(ops.dequantize, packed, torch.float16)
+    assert_same_bits(ops.dequantize(moved(packed, device), torch.float16), expected)
+
+
 def test_the_tiled_cast_takes_signs_before_it_rotates(backend, device):
     x, signs, format = wild(9, 64, torch.bfloat16), torch.randn(32).sign(), Format(hadamard=True)
     for stochastic in (False, True):

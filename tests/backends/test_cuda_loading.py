@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import types
+import unittest.mock
 import warnings
 
 import cuda_host
@@ -23,13 +24,17 @@ def on_gpu(index):
 @pytest.fixture
 def machine(host_kernels, monkeypatch):
     """Two GPUs. The self-check runs for real, on CPU tensors."""
-    machine = types.SimpleNamespace(capturing=False, checked=[], capability=(9, 0))
-    real_check = self_check.first_fault
+    machine = types.SimpleNamespace(capturing=False, checked=[], capability=(8, 0))
+    real_check, real_float8_check = self_check.first_fault, self_check.float8_fault
 
     def first_fault(kernels, device):
         machine.checked.append(str(device))
         return real_check(host_kernels if kernels.all_kernels else host_kernels.basic(), torch.device("cpu"))
 
+    def float8_fault(kernels, device):
+        return real_float8_check(host_kernels.with_float8_matmul(), torch.device("cpu"))
+
+    monkeypatch.setattr(self_check, "float8_fault", float8_fault)
     monkeypatch.delenv("MXQUANT_BACKEND", raising=False)
     monkeypatch.setattr(abi, "find", lambda _: host_kernels.library._name)
     monkeypatch.setattr(self_check, "first_fault", first_fault)
@@ -48,6 +53,7 @@ def machine(host_kernels, monkeypatch):
     cuda._library.cache_clear()
     cuda._warn_once.cache_clear()
     yield machine
+    cuda_host.state().fault = 0
     cuda._library.cache_clear()
 
 
@@ -120,11 +126,61 @@ def test_a_launch_that_fails_falls_back_too(machine):
         assert not backends.select(on_gpu(0)).all_kernels
 
 
-def test_a_full_gpu_is_checked_again(machine, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(GpuKernels, "cast", lambda kernels, *_: kernels.check(abi.OUT_OF_MEMORY))
+@pytest.mark.parametrize("skip", [0, 3], ids=["probe", "self-check"])
+def test_a_full_gpu_is_checked_again(machine, skip):
+    cuda_host.state().next_error, cuda_host.state().skip = 2, skip
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+            backends.select(on_gpu(0))
+        assert backends.select(on_gpu(0)).all_kernels
+
+
+@pytest.mark.parametrize("text", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"])
+def test_so_is_one_that_torch_finds_full(machine, monkeypatch, text):
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match=text):
+        patch.setattr(GpuKernels, "cast", unittest.mock.Mock(side_effect=RuntimeError(text)))
         backends.select(on_gpu(0))
-    assert backends.select(on_gpu(0)).all_kernels
+    assert backends.select(on_gpu(0)).all_kernels and not cuda.fallbacks
+
+
+@pytest.mark.parametrize("skip", [0, 3], ids=["before first use", "in the self-check"])
+@pytest.mark.parametrize("error", [700, 716])
+def test_a_fault_says_to_restart_and_nothing_falls_back(machine, error, skip):
+    cuda_host.state().next_error, cuda_host.state().skip = error, skip
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="restart with MXQUANT_BACKEND=basic"):
+                backends.select(on_gpu(0))
+    assert len(machine.checked) <= 1 and not cuda.fallbacks
+    assert "FAILED" in cuda.describe()[1] and "MXQUANT_BACKEND=basic" in cuda.describe()[1]
+
+
+def test_the_basic_setting_launches_no_other_kernel_and_leaves_the_cpu_alone(machine, host_kernels, monkeypatch):
+    fastest = backends.cpu_backend_name()
+    monkeypatch.setenv("MXQUANT_BACKEND", "basic")
+    spoil(monkeypatch, "cast", basic_too=False)
+    machine.capability = (9, 0)
+    kernels = backends.select(on_gpu(0))
+    assert not kernels.context(on_gpu(0)).all_kernels and not kernels.float8_matmul and not cuda.fallbacks
+    assert cuda.describe()[1].endswith("basic CUDA kernels (MXQUANT_BACKEND=basic), self-check passed")
+    assert backends.cpu_backend_name() == fastest and not list(doctor._check_cpu())
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((8, 6), False), ((8, 9), True), ((9, 0), True)])
+def test_fp8_matmul_is_used_from_ada_on(machine, capability, expected):
+    machine.capability = capability
+    assert backends.select(on_gpu(0)).float8_matmul == expected == ("FP8 matmul" in cuda.describe()[1])
+
+
+@pytest.mark.parametrize("effect", [None, RuntimeError("not supported here")], ids=["wrong", "raises"])
+def test_a_failing_fp8_matmul_costs_only_itself(machine, monkeypatch, effect):
+    machine.capability = (9, 0)
+    monkeypatch.setattr(_torch_private, "scaled_mm", unittest.mock.Mock(side_effect=effect))
+    with pytest.warns(RuntimeWarning, match="uses 16-bit products for float8 activations"):
+        kernels = backends.select(on_gpu(0))
+    assert kernels.all_kernels and not kernels.float8_matmul
 
 
 def test_sm_75_falls_back_on_plain_torch(machine, monkeypatch):
@@ -178,8 +234,8 @@ def test_the_reference_by_choice_needs_no_warning(machine, monkeypatch, reason):
 def test_describe(machine, host_kernels, monkeypatch):
     assert cuda.describe() == [
         f"CUDA library: {host_kernels.library._name}",
-        "Model 0 (cuda:0), compute capability 9.0: CUDA kernels, self-check passed",
-        "Model 1 (cuda:1), compute capability 9.0: CUDA kernels, self-check passed",
+        "Model 0 (cuda:0), compute capability 8.0: CUDA kernels, self-check passed",
+        "Model 1 (cuda:1), compute capability 8.0: CUDA kernels, self-check passed",
     ]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert cuda.describe()[1:] == ["torch sees no CUDA device"]

@@ -209,15 +209,15 @@ def torch_ops(function, *args):
 @each_half
 @pytest.mark.parametrize("format", [Format(), NVFP4, Format("fp6_e2m3", hadamard=True)], ids=lambda format: format.spec)
 def test_beyond_the_kernels_products_are_a_dequantize_and_a_matmul(backend, device, monkeypatch, format, dtype):
-    packed = ops.cast(torch.randn(40, 64, device=device), format)
-    x, bias, grad = (torch.randn(shape, dtype=dtype, device=device) for shape in ((2, 70, 64), (40,), (2, 70, 40)))
+    packed = ops.cast(torch.randn(264, 64, device=device), format)
+    x, bias, grad = (torch.randn(shape, dtype=dtype, device=device) for shape in ((2, 300, 64), (264,), (2, 70, 264)))
     weight = ops.dequantize(packed, dtype)
     forward, backward = torch.nn.functional.linear(x, weight, bias), grad @ weight
-    for tiles in (1, 4):
-        for name in ("_CPU_TILE", "_CPU_BFLOAT16_TILE", "_DEVICE_TILE"):
-            monkeypatch.setattr(ops.products, name, 40 * 64 // tiles)
+    for tiles, rows in ((1, 512), (2, 300), (3, 1)):  # The last two are rounded to 256 and 128.
+        monkeypatch.setattr(ops.products, "_DEVICE_TILE", rows * 64)
         result, called = torch_ops(ops.products._checked_linear, x, packed, bias, None)
-        assert called == ["addmm"] * tiles and relative_error(result, forward.cpu()) < torch.finfo(dtype).eps / 8
+        share = 2 if tiles > 1 and device.type == "cuda" else 8  # Into a slice, cuBLAS rounds before it adds the bias.
+        assert called == ["addmm"] * tiles and relative_error(result, forward.cpu()) < torch.finfo(dtype).eps / share
         result, called = torch_ops(ops.products._matmul, grad, packed)
         assert called == ["addmm_"] * tiles and relative_error(result, backward.cpu()) < torch.finfo(dtype).eps
 

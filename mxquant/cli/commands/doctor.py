@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 import platform
 from collections.abc import Iterator
 from importlib import metadata
@@ -12,7 +11,7 @@ import torch
 
 import mxquant
 from mxquant import backends, ops
-from mxquant.formats import Format, check_choice
+from mxquant.formats import Format
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,9 +38,9 @@ def _check_cpu() -> Iterator[str]:
         yield f"{loss}. {backends.CPU_ADVICE}"
     elif cause := backends.abi.build_failure("cpu"):
         print(f"CPU library: it lacks only kernels that this machine would not use{cause}")
-    chosen = os.environ.get("MXQUANT_BACKEND") or next(iter(available))
+    chosen = None
     try:
-        check_choice("MXQUANT_BACKEND", chosen, available)
+        chosen = backends.cpu_backend_name()
     except ValueError as bad_choice:
         yield str(bad_choice)
     for name, backend in available.items():
