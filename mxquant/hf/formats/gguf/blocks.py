@@ -57,7 +57,10 @@ def check_input_order(kind: Type, length: int, order: Tensor | None) -> None:
 
 
 def fits_q8_0(packed: Packed, is_embedding: bool) -> bool:
-    """Whether Q8_0's float16 holds the scales. On the meta device, it is assumed to."""
+    """Whether Q8_0's float16 holds the scales. On the meta device, it is assumed to.
+
+    It does not if a block's values are all under 2^-18, or one reaches 2^22. The writer then stores BF16.
+    """
     if packed.scale.is_meta or not packed.scale.any():
         return True
     scales = packed.scale[packed.scale > 0]  # A block of zeros has the scale byte 0.

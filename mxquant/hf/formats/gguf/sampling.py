@@ -1,4 +1,7 @@
-"""Generation settings as the keys from which llama.cpp's tools take their sampling defaults, and back."""
+"""Generation settings as the keys from which llama.cpp's tools take their sampling defaults, and back.
+
+Other settings, such as `stop_strings`, are only in mxquant's own record, from which `hf.load` gets them back.
+"""
 
 import math
 from typing import Any
