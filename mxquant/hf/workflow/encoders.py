@@ -26,6 +26,9 @@ from mxquant.quantize.recipes import recipe_of
 
 # Smaller tables, such as those of token types and relative positions, save few bytes, and every token reads them.
 _FEWEST_TABLE_ROWS = 1024
+# Convolutions with a smaller share of the parameters stay dense. In ResNet-50 they are the first stage, which holds 1%
+# of the weights and would cause over 90% of the error.
+_LEAST_CONVOLUTION_SHARE = 1 / 500
 # The lengths of the sequences, which each get a third of the tokens: queries, sentences and passages.
 _LENGTHS = (16, 64, 256)
 _BATCH_TOKENS = 512
@@ -37,14 +40,18 @@ def applies(model: Any) -> bool:
 
 
 def filter_fn(model: Any, format: str | None) -> FilterFn:
-    """Picks the linear layers; and if the format holds them, the large embeddings, the head and the convolutions."""
+    """Picks the linear layers; and if the format holds them, the head and the large embeddings and convolutions."""
     dense = dense_by_default(model)
     if format in (None, "mxquant"):
         tables = budget.head_and_embedding(model)
         tables |= {module for module in model.modules() if _is_large_table(module)}
-        weights = {id(table.weight) for table in tables}  # An encoder and a decoder may each hold the one table.
+        for tied in model.all_tied_weights_keys.items():  # An encoder and a decoder may each hold the one table.
+            holders = {model.get_submodule(name.rpartition(".")[0]) for name in tied}
+            tables |= holders if holders & tables else set()
+        fewest = _LEAST_CONVOLUTION_SHARE * model.num_parameters()
         for module, reason in list(dense.items()):
-            if reason == CONVOLUTION or id(getattr(module, "weight", None)) in weights:
+            is_large = reason == CONVOLUTION and sum(part.numel() for part in module.parameters()) >= fewest
+            if is_large or module in tables:
                 del dense[module]
     return lambda module, fqn: module not in dense and has_packable_dtypes(module, fqn)
 
