@@ -82,6 +82,12 @@ def test_the_command_says_that_the_vision_tower_is_left_out(hf, checkpoint, tmp_
     assert type(hf.load(file)).__name__ == "Qwen3_5ForCausalLM"
 
 
+def test_end_tokens_come_from_the_text_config_without_a_generation_config(hf, checkpoint):
+    _, folder = checkpoint("Qwen3_5", eos_token_id=7)
+    (folder / "generation_config.json").unlink()
+    assert hf.load(folder).generation_config.eos_token_id == 7
+
+
 @pytest.mark.parametrize("flags", [[], ["--elem-dtype", "mxfp4"], ["--bits", "5"]])
 def test_another_family_is_refused_from_its_config_alone(hf, tmp_path, capsys, flags):
     config = tiny("gpt2").config.to_diff_dict() | {"architectures": ["GPT2LMHeadModel"]}

@@ -112,9 +112,9 @@ def build(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[st
     options.pop("name_or_path", None)
     if model_class.can_generate() and "generation_config" not in options:
         with any_error_in(checkpoint.generation_file):
-            settings = (
-                {**record, "_from_model_config": True} if checkpoint.generation is None else checkpoint.generation
-            )
-            options["generation_config"] = transformers.GenerationConfig.from_dict(settings)
+            if checkpoint.generation is None:  # A multimodal model's end tokens are then in its text config.
+                options["generation_config"] = transformers.GenerationConfig.from_model_config(dict(record))
+            else:
+                options["generation_config"] = transformers.GenerationConfig.from_dict(checkpoint.generation)
     # transformers would otherwise fetch kernels from the Hub, which are remote code and cannot read packed weights.
     return model_class, {"use_kernels": False, **options, **dtypes, "config": config}

@@ -150,7 +150,7 @@ def _scaling_from(
         raise ValueError(f"mxquant does not read this RoPE scaling: {kind!r:.60}")
     factor = factor if kind == "linear" else 1.0
     if tensors.keys() == ({LONG, SHORT} if gguf.rope_factors == "long and short" else {FACTORS}):
-        long, short = (tensors.get(FACTORS, tensors.get(name)) * factor for name in (LONG, SHORT))  # type: ignore[operator]
+        long, short = (tensors[name if name in tensors else FACTORS] * float(factor) for name in (LONG, SHORT))
         if gguf.rope_factors != "proportional":  # With equal factors, LongRoPE is how transformers scales each one.
             lists = {"short_factor": short.tolist(), "long_factor": long.tolist(), _ORIGINAL_SETTING: original}
             return {"rope_type": "longrope", "factor": 1.0, "attention_factor": amplitude, **lists}
