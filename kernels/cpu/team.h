@@ -59,7 +59,7 @@ class Team {
 
  private:
   // If every member looked at every share, a loop would move a cache line for each pair of members.
-  static constexpr int kNeighbours = 3, kSpins = 1000;
+  static constexpr int kNeighbours = 3, kSpins = 8000;
   static constexpr int64_t kMostPieces = 16, kOneLeft = 1 << 16;
 
   // How far a member is with the idle task.
@@ -77,7 +77,7 @@ class Team {
         idle.step = more ? idle.step + 1 : -1;
         continue;
       }
-      // After some microseconds the awaited thread is probably not running, and may need this core.
+      // After some 100 microseconds the awaited thread is probably not running, and may need this core.
       spins < kSpins ? ++spins : sched_yield();
 #ifdef __x86_64__
       __builtin_ia32_pause();

@@ -30,7 +30,8 @@ class _Layout(NamedTuple):
     heads: int
     size: int
     format: str
-    window: int = 0  # if the layer drops the tokens before it. Assisted generation keeps them until it calls `crop`.
+    window: int = 0
+    trims: bool = False  # drops the tokens before the window, which assisted generation keeps until it calls `crop`
 
     @property
     def is_packed(self) -> bool:
@@ -156,7 +157,7 @@ class _Group:
 
     def _start(self, position: int) -> int:
         """The position of the oldest token that is still needed."""
-        return max(self.oldest, position - self.layout.window + 1 if self.layout.window else 0)
+        return max(self.oldest, position - self.layout.window + 1 if self.layout.trims else 0)
 
     def _spare(self, tokens: int) -> int:
         """Spare capacity in proportion to the tokens keeps the cost of copying in proportion too."""
@@ -201,4 +202,4 @@ def _layout(layer: Any, shape: tuple[int, int], dtype: torch.dtype) -> _Layout:
         format = layer.format if is_packed else dense
     elif is_packed and layer.format in MX_FORMATS:
         format = layer.format
-    return _Layout(*shape, format, layer.sliding_window if layer.is_sliding and not layer.record_past else 0)
+    return _Layout(*shape, format, *((layer.sliding_window, not layer.record_past) if layer.is_sliding else ()))
