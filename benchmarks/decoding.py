@@ -71,38 +71,33 @@ def prompt_rate(model: Any, ids: torch.Tensor) -> float:
     return ids.numel() / (time.perf_counter() - start)
 
 
-class Clock:
-    """A streamer that notes when `generate` passes it the prompt, and then each token."""
+def native_calls(model: Any, ids: torch.Tensor, tokens: int, **options: Any) -> list[float]:
+    """The times at which each native call of the decoding loop starts and ends."""
+    times, run = [], engine.Runner.run
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
+    def timed(runner: engine.Runner, step: Any, *args: Any, **kwargs: Any) -> None:
+        start = time.perf_counter()
+        run(runner, step, *args, **kwargs)
+        if step.position >= ids.shape[1]:
+            times.extend([start, time.perf_counter()])
 
-    def put(self, ids: torch.Tensor) -> None:
-        self.times += [time.perf_counter()] * (ids.shape[1] if self.times and ids.dim() == 2 else 1)
-
-    def end(self) -> None:
-        pass
+    with mock.patch.object(engine.Runner, "run", timed):
+        generate(model, ids, tokens + 1, **options)
+    if not times:
+        raise RuntimeError(f"the decoding loop did not run: {hf.fuse_(model)}")
+    return [*times, time.perf_counter()]
 
 
 def decoding_rate(model: Any, ids: torch.Tensor, cache: Any = None, tokens: int = TOKENS, **options: Any) -> float:
-    """Tokens a second from the first new one on. `cache` holds all but the last of `ids`."""
-    generate(model, ids, tokens + 1, streamer=(clock := Clock()), cache=copy.deepcopy(cache), **options)
-    return len(ids) * (len(clock.times) - 2) / (clock.times[-1] - clock.times[1])
+    """Tokens a second, from the first new one until `generate` returns. `cache` holds all but the last of `ids`."""
+    times = native_calls(model, ids, tokens, cache=copy.deepcopy(cache), **options)
+    return len(ids) * tokens / (times[-1] - times[0])
 
 
 def python_milliseconds(model: Any, ids: torch.Tensor) -> float:
     """The time a token between the end of one native call and the start of the next."""
-    marks, run = [], engine.Runner.run
-
-    def timed(*args: Any, **kwargs: Any) -> None:
-        marks.append(time.perf_counter())
-        run(*args, **kwargs)
-        marks.append(time.perf_counter())
-
-    with mock.patch.object(engine.Runner, "run", timed):
-        generate(model, ids, TOKENS + 2)
-    marks = marks[-2 * TOKENS - 1 : -1]
-    return 1000 * (sum(marks[1::2]) - sum(marks[::2])) / TOKENS
+    gaps = native_calls(model, ids, TOKENS + 1)[1:-2]
+    return 1000 * (sum(gaps[1::2]) - sum(gaps[::2])) / TOKENS
 
 
 def repacked(cache: Any, config: Any, format: str) -> hf.MXCache:

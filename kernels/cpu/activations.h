@@ -37,8 +37,6 @@ class ActivationSteps {
       : rows_(call.rows), steps_(ceil_div(b.padded(), kStep)), x_(rows_ * steps_) {}
 
   bool allocated() const { return x_; }
-  int64_t bytes() const { return rows_ * steps_ * sizeof(Step); }
-  const void* data() const { return x_; }
   int64_t staged_length() const { return steps_ * kStep; }
   MXQ_INLINE Step* at(int64_t step) const { return x_ + step * rows_; }
 

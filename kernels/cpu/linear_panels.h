@@ -28,10 +28,11 @@ void multiply_tile(const Weights& weights, const Path& path, const typename Path
     unroll<kRows * kTileVectors>([&](auto i) MXQ_LAMBDA { body(i / kTileVectors, i % kTileVectors); });
   };
   for_each_sum([&](int m, int v) MXQ_LAMBDA { sums[m][v] = start ? partial[m][v] : F32{}; });
+  const bool is_last = start + depth == weights.b.padded();
+  if (is_last) expect_outputs(weights.call, tile.row, kRows, tile.output, tile.width);
   path.add_panel(panel, tile.row, start, depth, sums, next);
   for_each_sum([&](int m, int v) MXQ_LAMBDA { partial[m][v] = sums[m][v]; });
-  if (start + depth == weights.b.padded())
-    write_outputs(weights.call, tile.row, kRows, tile.output, tile.width, partial, kPanelWidth);
+  if (is_last) write_outputs(weights.call, tile.row, kRows, tile.output, tile.width, partial, kPanelWidth);
 }
 
 // The patch's panels take turns with each few rows of activations, so those come from the L1 cache for all but the

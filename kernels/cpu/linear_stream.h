@@ -50,7 +50,7 @@ class PackedStream : public X {
         prefetch(data, next_byte + index * kPartBytes + line + 4096);
         prefetch(data, next_byte + index * kPartBytes + line);
       }
-      if (part.part % (kGroup / 8 / kCount) == 0) prefetch(scales, next_block + (index * 32 * kWidth >> shift));
+      if (part.part % (kGroup / 8 / kCount) == 0) prefetch(scales, next_block + 512 + (index * 32 * kWidth >> shift));
       const typename X::Step* const x = first_step + part.step * rows;
       const auto& w = X::decode(part);
       if (rows & 1) X::template add_part<1>(sums + rows - 1, x + rows - 1, w);
@@ -73,8 +73,6 @@ class DenseStream {
   DenseStream(const Linear& call, const Blocks&, ActivationFormat) : call_(call), x_(call.rows * staged_length()) {}
 
   bool allocated() const { return x_; }
-  int64_t bytes() const { return call_.rows * staged_length() * sizeof(float); }
-  const void* data() const { return x_; }
   int64_t staged_length() const { return round_up(call_.inputs, 4 * kLanes); }
 
   bool prepare(int64_t first, int64_t rows, const float* staged) const {
@@ -117,14 +115,13 @@ int32_t multiply_streaming(const Product& product) {
   MXQ_TRY(prepare_activations(product, path));
   constexpr int kWidth = Path::kVectors * kLanes;
   const int64_t cost = product.task_outputs(kWidth) * call.inputs / 4;
-  // The leader has just written all that a task reads. Asking for it at once saves waiting for one line after another.
-  const auto multiply = [&product, &path, calls = product.calls, count = product.count, x = path.data(),
-                         x_bytes = lesser<int64_t>(path.bytes(), 8192)](int64_t begin, int64_t end) {
+  const auto multiply = [&product, &path, calls = product.calls, count = product.count](int64_t begin, int64_t end) {
+    // The leader has just written these. Asking for them at once saves waiting for one after another.
     prefetch_all(&product, sizeof product), prefetch_all(calls, count * sizeof *calls), prefetch_all(&path, 64);
-    prefetch_all(x, x_bytes);
     for (int64_t column = begin; column < end; ++column) {
       product.for_each_matrix(column, kWidth, [&](const Weights& weights, int64_t output, int width) MXQ_LAMBDA {
         const Projection& call = weights.call;
+        if (column == begin) weights.read_in_order(output);
         expect_outputs(call, 0, call.rows, output, width);
         F32 sums[kMostStreamRows][Path::kVectors];
         path.multiply(weights, output, sums);

@@ -28,6 +28,15 @@ struct Weights {
     return matrix.dense.data ? mxq_packed{&kDenseBlocks, nullptr, nullptr, nullptr} : matrix.weight;
   }
 
+  // Loads the start of some rows that nothing may have prefetched. The hardware follows these loads, but not those of
+  // kLanes rows side by side, and it drops a burst of prefetches.
+  MXQ_INLINE void read_in_order(int64_t output) const {
+    const int64_t row_bytes = b.data ? b.per_row * b.payload : 0;
+    const volatile uint8_t* const first = b.data + output * row_bytes;
+    const int64_t bytes = lesser<int64_t>(lesser<int64_t>(kLanes, call.outputs - output) * row_bytes, 16 << 10);
+    for (int64_t i = 0; i < bytes; i += 64) first[i];
+  }
+
   const Projection& call;
   const Blocks b;
   const WeightReader reader;
@@ -123,21 +132,25 @@ MXQ_INLINE void expect_outputs(const Projection& call, int64_t row, int rows, in
 // Adds the bias to `count` outputs of `rows` rows, and stores them. Each row of `sums` is whole vectors.
 void write_outputs(const Projection& call, int64_t row, int rows, int64_t output, int count, const void* sums,
                    int64_t pitch) {
+  constexpr int kMostOutputs = kTileVectors * kLanes;
   const Epilogue epilogue = call.epilogue;
   const int64_t out_pitch = call.pitch;
-  with_dtype(call.dtype, [&](auto zero) {
-    for (int i = 0; i < count; i += kLanes) {
-      const F32 bias = call.bias.data ? load_values(call.bias, output + i, count - i) : F32{};
-      auto* out = static_cast<decltype(zero)*>(call.out) + row * out_pitch + output + i;
-      for (int m = 0; m < rows; ++m, out += out_pitch) {
-        F32 y = load<F32>(static_cast<const float*>(sums) + m * pitch + i) + bias;
-        if (kDtype<decltype(zero)> == MXQ_FLOAT32 && epilogue.kind != Epilogue::kStore) {
-          const F32 old = load_floats(out, count - i);
-          y = epilogue.kind == Epilogue::kAdd ? mul_add(y, splat<F32>(epilogue.factor), old)
-                                              : activation(epilogue.activation, old) * y;
-        }
-        store_floats(out, y, count - i);
-      }
+  alignas(64) float bias[kMostOutputs] = {};
+  if (call.bias.data) stage(call.bias, output, count, bias, round_up(count, kLanes));
+  const auto write = [&](auto zero, auto combine) MXQ_LAMBDA {
+    auto* out = static_cast<decltype(zero)*>(call.out) + row * out_pitch + output;
+    for (auto from = static_cast<const float*>(sums); rows--; from += pitch, out += out_pitch) {
+      for (int i = 0; i < count; i += kLanes)
+        store_floats(out + i, combine(load<F32>(from + i) + load<F32>(bias + i), out + i, count - i), count - i);
     }
-  });
+  };
+  if (epilogue.kind == Epilogue::kAdd) {
+    write(0.f, [&](F32 y, const float* old, int left)
+                   MXQ_LAMBDA { return mul_add(y, splat<F32>(epilogue.factor), load_floats(old, left)); });
+  } else if (epilogue.kind == Epilogue::kGate) {
+    write(0.f, [&](F32 y, const float* old, int left)
+                   MXQ_LAMBDA { return activation(epilogue.activation, load_floats(old, left)) * y; });
+  } else {
+    with_dtype(call.dtype, [&](auto zero) { write(zero, [](F32 y, const void*, int) MXQ_LAMBDA { return y; }); });
+  }
 }

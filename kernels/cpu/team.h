@@ -4,7 +4,7 @@
 // The first thread to arrive leads: it runs the program, and posts each loop as a share of pieces for as many members
 // as the loop can occupy. A member works through its share from the front, and then takes what is left of its
 // neighbours' from the back, which leaves them the memory that they have prefetched. The leader looks at every share,
-// so a loop waits only for pieces that have been started.
+// so a loop waits only for members that have started on it.
 #pragma once
 
 #include <sched.h>
@@ -60,7 +60,7 @@ class Team {
  private:
   // If every member looked at every share, a loop would move a cache line for each pair of members.
   static constexpr int kNeighbours = 3, kSpins = 8000;
-  static constexpr int64_t kMostPieces = 16, kOneLeft = 1 << 16;
+  static constexpr int64_t kMostPieces = 32, kStarted = 1 << 8, kOneLeft = 1 << 16;
 
   // How far a member is with the idle task.
   struct Idle {
@@ -90,11 +90,11 @@ class Team {
     int64_t done = 0;
     for (int i = 0; i < shares; ++i) {
       const int owner = (member + i) % size_;
-      for (Share& share = shares_[owner]; share.has_pieces(); ++done) {
-        const int64_t claims = share.claims.fetch_sub(i ? kOneLeft - 1 : kOneLeft, std::memory_order_acquire);
+      for (Share& share = shares_[owner]; i ? share.has_spare_pieces() : share.has_pieces(); ++done) {
+        const int64_t claims = share.claims.fetch_sub(kOneLeft - (i ? 1 : kStarted), std::memory_order_acquire);
         if (claims < kOneLeft) break;
         // The loop is read only once a piece is claimed: the leader posts no other until that piece is counted.
-        const int64_t left = claims / kOneLeft, stolen = claims % kOneLeft;
+        const int64_t left = claims / kOneLeft, stolen = claims % kStarted;
         const int64_t piece = (owner + 1) * share.pieces - stolen - (i ? 1 : left);
         const int64_t begin = ceil_div(piece * share.count, share.all_pieces),
                       end = ceil_div((piece + 1) * share.count, share.all_pieces);
@@ -109,7 +109,14 @@ class Team {
   struct alignas(128) Share {
     bool has_pieces() const { return claims.load(std::memory_order_acquire) >= kOneLeft; }
 
-    std::atomic<int64_t> claims{0};  // kOneLeft times the pieces left, plus the pieces taken from the back
+    // An owner that is at work has prefetched its next piece, and will finish it sooner than anyone else would.
+    bool has_spare_pieces() const {
+      const int64_t now = claims.load(std::memory_order_relaxed);
+      return now >= (now % kOneLeft >= kStarted ? 2 : 1) * kOneLeft;
+    }
+
+    // kOneLeft times the pieces left, plus kStarted times those taken from the front, plus those taken from the back
+    std::atomic<int64_t> claims{0};
     std::atomic<const void*> state{nullptr};
     Task task;
     int64_t count;

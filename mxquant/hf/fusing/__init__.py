@@ -21,6 +21,7 @@ from mxquant.hf.fusing.builder import decoder_family
 from mxquant.hf.fusing.forward import FusedForward
 from mxquant.hf.fusing.generation import FusedGenerate
 from mxquant.hf.fusing.methods import attach
+from mxquant.hf.fusing.pages import move_to_huge_pages
 
 __all__ = ["fuse_"]
 
@@ -93,6 +94,7 @@ def fuse_(model: nn.Module) -> FuseSummary:
     except Unfusable as reason:
         return FuseSummary(0, str(reason))
     attach(decoder, forward)
+    move_to_huge_pages(model.parameters())
     summary = FuseSummary(len(decoder.layers), None, forward.unfused_calls)
     for module in model.modules():
         if isinstance(module, GenerationMixin) and module is not decoder and decoder in module.modules():

@@ -18,6 +18,7 @@ from mxquant.backends import abi
 from mxquant.engine import Unfusable
 from mxquant.hf.fusing.cache_formats import CACHE_FORMATS, MX_FORMATS, row_widths
 from mxquant.hf.fusing.packed_cache import MXCache, PackedLayer, set_format_, stored
+from mxquant.hf.fusing.pages import prefer_huge_pages
 
 # For the first view of each buffer: the buffer, its rows before the view, and its other views. So a buffer is
 # freed with the layers' tensors. Each entry is used once: two caches that share their tensors cannot both append to it.
@@ -166,6 +167,7 @@ class _Group:
     def _move(self, position: int, capacity: int, layers: int) -> None:
         start, (width, dtype) = self._start(position), self.layout.row
         data = torch.empty(2 * layers, self.sequences, self.layout.heads, capacity, width, dtype=dtype, device="cpu")
+        prefer_huge_pages(data)
         kept, places = slice(start - self.first, position - self.first), data[:, :, :, : position - start]
         copies = [(places, self.data)] if isinstance(self.data, Tensor) else zip(places, self.data, strict=False)
         for place, rows in copies:
