@@ -69,7 +69,8 @@ def assert_same_packed(actual, expected):
 
 
 def relative_error(actual, expected):
-    return float((actual.cpu().double() - expected.double()).norm() / expected.double().norm())
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    return float((actual - expected).norm() / expected.norm())
 
 
 class Recorder(TorchDispatchMode):

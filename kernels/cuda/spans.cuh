@@ -28,6 +28,8 @@ struct RowSpan : Span {
   MXQ_DEVICE explicit RowSpan(const Shape& shape)
       : Span(shape.pieces), piece(first + lesser(threadIdx.x, count - 1)), live(threadIdx.x < count) {}
 
+  static MXQ_DEVICE bool is_outside(const Shape&) { return false; }
+
   static Grid grid(const mxq_dense& x) { return {ceil_div(Shape(x).pieces, kThreads)}; }
 
   MXQ_DEVICE void read(const uint4* x, Tile* tiles, Pair (&pairs)[kPiece / 2]) const {
@@ -50,6 +52,9 @@ struct RowSpan : Span {
 struct ColumnSpan {
   static constexpr int kCastBlocks = 3;
   static constexpr int kDown = 4, kColumns = kThreads / kDown, kLineChunks = kColumns / 8;
+  // So many consecutive thread blocks lie below each other, and the next ones beside them. Those that run at once then
+  // touch long runs of both arrays.
+  static constexpr int kStacked = 8;
   // A gap after every 32 lines puts those four lanes in different banks.
   static constexpr int kBandChunks = kPiece * kLineChunks + 1;
   static_assert(kDown * kBandChunks * sizeof(uint4) <= kWarps * sizeof(Tile));
@@ -61,7 +66,7 @@ struct ColumnSpan {
   uint32_t bands;   // how many of its four chunks lie inside the array
 
   MXQ_DEVICE explicit ColumnSpan(const Shape& shape) : band_chunks(int64_t(shape.inner) * (kPiece / 8)) {
-    const uint32_t top = blockIdx.x * kDown, left = blockIdx.y * kColumns;
+    const uint32_t top = top_piece(), left = blockIdx.x / kStacked * kColumns;
     const uint32_t down = top + threadIdx.x % kDown, column = left + threadIdx.x / kDown;
     live = down < shape.row_pieces && column < shape.inner;
     piece = live ? (int64_t(blockIdx.z) * shape.inner + column) * shape.row_pieces + down : 0;
@@ -71,14 +76,20 @@ struct ColumnSpan {
     bands = across < shape.inner / 8 ? shape.row_pieces - top : 0;
   }
 
+  static MXQ_DEVICE uint32_t top_piece() { return (blockIdx.y * kStacked + blockIdx.x % kStacked) * kDown; }
+
+  // Such a thread block must return at once.
+  static MXQ_DEVICE bool is_outside(const Shape& shape) { return top_piece() >= shape.row_pieces; }
+
   static Grid grid(const mxq_dense& x) {
-    return {ceil_div(x.length / kPiece, kDown), ceil_div(x.inner, kColumns), x.outer};
+    return {ceil_div(x.inner, kColumns) * kStacked, ceil_div(x.length / kPiece, kDown * kStacked), x.outer};
   }
 
   // A narrow array would leave most threads idle.
   static bool serves(const mxq_dense& x, const mxq_format& format) {
-    return x.inner >= kColumns / 2 && x.inner % 8 == 0 && x.inner <= Grid::kMostY * kColumns && x.outer > 0 &&
-           x.outer <= Grid::kMostY && x.length <= INT32_MAX && format.block_size <= kDown * kPiece;
+    const bool fits = x.inner <= INT32_MAX && x.outer <= Grid::kMostY && grid(x).y <= Grid::kMostY;
+    return x.inner >= kColumns / 2 && x.inner % 8 == 0 && x.outer > 0 && x.length > 0 && fits &&
+           format.block_size <= kDown * kPiece;
   }
 
   static MXQ_DEVICE uint4& own_chunk(Tile* tiles, int band) {

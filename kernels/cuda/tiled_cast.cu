@@ -148,6 +148,7 @@ template <Kind kKind, bool kStochastic, bool kE2m1, class Pieces>
 __global__ void __launch_bounds__(kThreads, Pieces::kCastBlocks) tiled_cast_kernel(const Cast cast) {
   constexpr int kBlocks = kKind == kTwoLevel ? 2 : 1, kSize = kPiece / kBlocks;
   __shared__ Tile tiles[kWarps];
+  if (Pieces::is_outside(cast.shape)) return;
   const Pieces span(cast.shape);
   const int64_t piece = span.piece;
   const int32_t block_bits = kKind == kPlain ? cast.block_bits : 0;
@@ -225,6 +226,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads) column_amax_kernel(const uint4* x, Shape shape, int32_t dtype, int* amax) {
   __shared__ Tile tiles[kWarps];
+  if (ColumnSpan::is_outside(shape)) return;
   Pair pairs[kPiece / 2];
   ColumnSpan(shape).read(x, tiles, pairs);
   const int32_t first = amax_of<kPiece / 4>(pairs, dtype), second = amax_of<kPiece / 4>(pairs + kPiece / 4, dtype);

@@ -67,6 +67,7 @@ MXQ_DEVICE void scale_piece(float (&values)[kPiece], const float (&scales)[2], f
 template <Kind kKind, class Pieces>
 __global__ void __launch_bounds__(kThreads) tiled_dequantize_kernel(const Dequantize call) {
   __shared__ Tile tiles[kWarps];
+  if (Pieces::is_outside(call.shape)) return;
   const Pieces span(call.shape);
   const int64_t piece = span.piece;
   Pair pairs[kPiece / 2];

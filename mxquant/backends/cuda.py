@@ -21,6 +21,8 @@ _REPORT = "Please report this with the output of `mxquant doctor`"
 # The value of MXQUANT_BACKEND that keeps GPUs to the simplest kernels. It leaves the CPU alone.
 BASIC = "basic"
 
+_LOADING_BYTES = 64 << 20
+
 # The backend of each device that has been used. None stands for the reference.
 _chosen: dict[int, GpuKernels | None] = {}
 # What each device that failed a self-check uses instead, and why.
@@ -43,6 +45,17 @@ def _library() -> GpuKernels | str:
 
 def _gpu_name(index: int) -> str:
     return f"{torch.cuda.get_device_name(index)} (cuda:{index})"
+
+
+def _check_memory(index: int) -> None:
+    """The driver loads a kernel at its first launch, outside torch's memory, and may not retry one that did not fit."""
+    if torch.cuda.mem_get_info(index)[0] < _LOADING_BYTES:
+        torch.cuda.empty_cache()
+        if (free := torch.cuda.mem_get_info(index)[0]) < _LOADING_BYTES:
+            raise torch.OutOfMemoryError(
+                f"{_gpu_name(index)} is out of memory: it has {free >> 20} MiB free, and mxquant needs "
+                f"{_LOADING_BYTES >> 20} MiB to load its kernels. Free some memory and try again."
+            )
 
 
 def _probe(kernels: GpuKernels, index: int) -> int:
@@ -129,6 +142,7 @@ def select(index: int) -> GpuKernels | None:
         with torch.cuda.device(index):
             if torch.cuda.is_current_stream_capturing():
                 return kernels.basic()  # Nothing runs during a capture, so the check is left to a later call.
+        _check_memory(index)
         kernels = _checked(kernels, index)
     _chosen[index] = kernels
     return kernels

@@ -20,7 +20,7 @@ from mxquant.ops.registry import PACKED, define
 
 # From this many rows for each expert on average, a GPU dequantizes the stack once for torch's matmul. The experts'
 # kernel would decode each weight again for every 64 rows.
-_MANY_ROWS = 256
+_MANY_ROWS = 384
 
 
 def grouped(x: Tensor, weight: Packed, ends: Tensor | None, along_blocks: bool, activations: Format | None) -> Tensor:

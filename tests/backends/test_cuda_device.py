@@ -144,7 +144,7 @@ def test_experts_with_many_rows_and_fp8_products_can_be_captured(along_blocks):
         stack, weight = ops.cast(x[:192].view(3, 64, 64), Format()), ops.cast(x[:48], float8)
         return ops.grouped(x, stack, ends, along_blocks, None), ops.linear(x, weight, None, float8)
 
-    x, ends = torch.randn(800, 64).bfloat16(), torch.tensor([5, 5, 700])
+    x, ends = torch.randn(1200, 64).bfloat16(), torch.tensor([5, 5, 700])
     static = torch.ones_like(x, device="cuda"), torch.tensor([100, 200, 800], device="cuda")
     step(*static)
     with torch.cuda.graph(graph):

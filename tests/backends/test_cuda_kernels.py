@@ -129,7 +129,7 @@ def test_the_tiled_kernels_on_every_kind(check, elem, dtype):
     check(torch.randn(8, 128).to(dtype), Format(elem, 16, "e4m3", "ceil"), True, 2**33 - 16)
 
 
-@pytest.mark.parametrize("shape", [(1, 32, 32), (1, 128, 64), (3, 160, 72), (2, 384, 136)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 32, 32), (1, 128, 64), (3, 160, 72), (2, 384, 136), (1, 1152, 40)], ids=str)
 def test_the_tiled_path_along_columns_ends_anywhere(backend, device, shape):
     outer, length, inner = shape
     formats = [format for elem in ("fp4_e2m1", "fp6_e2m3", "int8") for format in tiled_formats(elem)]

@@ -96,13 +96,13 @@ def test_what_the_fp8_matmul_cannot_take_is_multiplied_in_the_inputs_dtype(fp8_c
 
 
 @pytest.mark.parametrize("along_blocks", [True, False], ids=["forward", "backward"])
-@pytest.mark.parametrize("ends", [[300, 300, 790], None], ids=["offsets", "batch"])
+@pytest.mark.parametrize("ends", [[300, 300, 1190], None], ids=["offsets", "batch"])
 @pytest.mark.parametrize("format", [Format(), Format("fp4_e2m1", 16, "e4m3", "nearest", rowwise=True)], ids=str)
 def test_experts_with_many_rows_go_to_torch(backend, device, monkeypatch, format, ends, along_blocks):
     if device.type == "cuda" and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("torch has no grouped kernel for this GPU")
     stack, ends = by_reference(ops.cast, torch.randn(3, 136, 64), format), ends and torch.tensor(ends)
-    x = torch.randn(*((3, 260) if ends is None else (800,)), 64 if along_blocks else 136).bfloat16()
+    x = torch.randn(*((3, 390) if ends is None else (1200,)), 64 if along_blocks else 136).bfloat16()
     expected = by_reference(ops.grouped, x.float(), stack, ends, along_blocks, None)
     for tiles in (1, 2):
         with Recorder() as recorder:
@@ -110,5 +110,5 @@ def test_experts_with_many_rows_go_to_torch(backend, device, monkeypatch, format
             actual = ops.experts._run(x.to(device), moved(stack, device), offsets, along_blocks, None)
         called = [func.overloadpacket.__name__ for func, _ in recorder.calls]
         assert called.count("bmm" if ends is None else "_grouped_mm") == called.count("dequantize") == tiles
-        assert relative_error(actual, expected) < 0.01 and (ends is None or not actual[790:].any())
+        assert relative_error(actual, expected) < 0.01 and (ends is None or not actual[1190:].any())
         monkeypatch.setattr(ops.experts, "_tile_size", lambda x: 1)

@@ -24,7 +24,7 @@ def on_gpu(index):
 @pytest.fixture
 def machine(host_kernels, monkeypatch):
     """Two GPUs. The self-check runs for real, on CPU tensors."""
-    machine = types.SimpleNamespace(capturing=False, checked=[], capability=(8, 0))
+    machine = types.SimpleNamespace(capturing=False, checked=[], capability=(8, 0), free=1 << 30)
     real_check, real_float8_check = self_check.first_fault, self_check.float8_fault
 
     def first_fault(kernels, device):
@@ -45,6 +45,7 @@ def machine(host_kernels, monkeypatch):
     for name, stub in {
         "device": contextlib.nullcontext,
         "device_count": lambda: 2,
+        "mem_get_info": lambda _: (machine.free, 1 << 34),
         "get_device_name": lambda index: f"Model {index}",
         "get_device_capability": lambda _: machine.capability,
         "is_current_stream_capturing": lambda: machine.capturing,
@@ -134,6 +135,15 @@ def test_a_full_gpu_is_checked_again(machine, skip):
         with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
             backends.select(on_gpu(0))
         assert backends.select(on_gpu(0)).all_kernels
+
+
+def test_no_kernel_is_loaded_into_a_gpu_that_is_nearly_full(machine, monkeypatch):
+    machine.free = 3 << 20
+    with pytest.raises(torch.OutOfMemoryError, match="3 MiB free"):
+        backends.select(on_gpu(0))
+    assert machine.checked == []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(machine, "free", 1 << 30))
+    assert backends.select(on_gpu(0)).all_kernels
 
 
 @pytest.mark.parametrize("text", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"])
