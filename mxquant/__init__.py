@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from mxquant import _pickling, ops, wire  # noqa: F401
 
 if TYPE_CHECKING:
-    from mxquant.accuracy.budget import choose_formats as choose_formats
     from mxquant.accuracy.compare import compare as compare
     from mxquant.accuracy.distill import distill_ as distill_
     from mxquant.accuracy.gptq import gptq_ as gptq_
     from mxquant.checkpoint import load as load
     from mxquant.checkpoint import save as save
+    from mxquant.choosing import choose_formats as choose_formats
     from mxquant.config import Float8Config as Float8Config
     from mxquant.config import MXConfig as MXConfig
     from mxquant.quantize import dequantize_ as dequantize_
@@ -35,7 +35,7 @@ _HOMES = {
     "MXTensor": "tensor",
     "MXTrainingConfig": "training",
     "NVFP4TrainingConfig": "training",
-    "choose_formats": "accuracy.budget",
+    "choose_formats": "choosing",
     "compare": "accuracy.compare",
     "dequantize_": "quantize",
     "distill_": "accuracy.distill",

@@ -1,4 +1,4 @@
-"""`choose_formats`: spend a budget of bytes on the weights whose rounding harms the model's output most."""
+"""Spend a budget of bytes on the weights whose rounding harms the model's output most."""
 
 import contextlib
 import functools
@@ -15,12 +15,11 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from mxquant._messages import format_bytes, listing, parse_bytes, type_name
-from mxquant._torch_private import uncompiled
+from mxquant._messages import format_bytes, listing, parse_bytes
 from mxquant._torchao import FqnToConfig
 from mxquant.accuracy.batches import Batch, as_batches, evaluating
 from mxquant.accuracy.sensitivity import Sensitivity
-from mxquant.config import MXConfig, WeightConfig, as_config, is_enlarged, quantize_weight
+from mxquant.config import MXConfig, WeightConfig, quantize_weight
 from mxquant.quantize import FilterFn, Target, has_packable_dtypes, model_bytes, plan
 from mxquant.quantize.recipes import recipe_of
 from mxquant.quantize.siblings import sibling_groups
@@ -49,55 +48,6 @@ class Destination(NamedTuple):
     check: Callable[[FqnToConfig], int] | None = None
     stored_bytes: Callable[[Tensor, str], int] = lambda weight, _: weight.nbytes  # of one weight, given its name
     groups: Callable[[Collection[str]], list[list[str]]] = sibling_groups  # of names that must have one format
-
-
-def choose_formats(
-    model: nn.Module,
-    batches: Iterable[Any],
-    *,
-    bits: float | None = None,
-    max_bytes: int | str | None = None,
-    candidates: Iterable[WeightConfig] | None = None,
-    filter_fn: FilterFn | None = None,
-) -> FqnToConfig:
-    """The recipe that changes the model's outputs least, within a budget. The model itself is not changed.
-
-    It covers the weights that `quantize_` would, and also the embedding and the output head. Each gets one of the
-    candidates, or stays dense. Layers that servers fuse, such as q, k and v, get the same one.
-
-    Args:
-        model: a dense model. Each batch takes a backward pass through it.
-        batches: as for `gptq_`. A few thousand tokens are enough.
-        bits: the most that those weights may take on average, scales included.
-        max_bytes: instead of `bits`, the most that all parameters and buffers may take.
-        candidates: the configs to choose from; by default FP4, FP6 and INT8 ones, with searched scales.
-        filter_fn: as for `quantize_`. It replaces the choice of weights, and can pick convolutions.
-
-    Returns:
-        A torchao `FqnToConfig`, for `quantize_`, `gptq_` or `hf.load`.
-
-    Raises:
-        TypeError: not exactly one of `bits` and `max_bytes` is given, or an argument has the wrong type.
-        ValueError: the budget cannot be met, and the message gives the smallest that can; there is nothing to choose
-            for or from; or the model's outputs are not finite.
-
-    Warns:
-        UserWarning: the effect of some weights on the output could not be measured, and was estimated.
-    """
-    if isinstance(candidates, str) or not isinstance(candidates, Iterable | None):
-        raise TypeError(f"candidates must be a list of configs, not {type_name(candidates)}")
-    configs = CANDIDATES if candidates is None else tuple(as_config(each, "candidates") for each in candidates)
-    for config in configs:
-        if not isinstance(config, WeightConfig):
-            raise TypeError(f"each candidate must be an MXConfig or a Float8Config, not {type_name(config)}")
-    if not configs:
-        raise ValueError("candidates is empty; give at least one config, or None for the usual ones")
-    model = uncompiled(model)
-
-    def options_for(target: Target) -> Options:
-        return [*(config for config in configs if not is_enlarged(target.weight, config, target.axis)), None]
-
-    return choose(model, lambda: (model, batches), bits, max_bytes, options_for, filter_fn=filter_fn)
 
 
 def choose(

@@ -101,7 +101,7 @@ def test_an_impossible_budget_names_the_smallest_size_before_any_batch_is_read(h
     [
         ({}, TypeError, "either bits or max_bytes"),
         ({"bits": 5, "max_bytes": 10**6}, TypeError, "either bits or max_bytes"),
-        ({"max_bytes": "100MB"}, TypeError, "max_bytes must be a number, not str"),
+        ({"max_bytes": "100 megs"}, ValueError, "is not a size, such as 100MB"),
         ({"bits": float("nan")}, ValueError, "cannot fit in nan bits"),
         ({"bits": 5, "candidates": []}, ValueError, "candidates is empty"),
         ({"bits": 5, "candidates": FP4}, TypeError, "must be a list of configs"),

@@ -7,6 +7,7 @@ from quantize import architectures
 from safetensors.torch import load_file, save_file
 from tiny_models import packed, tiny
 
+from mxquant import choose_formats, quantize_
 from mxquant.quantize.summary import bits_per_weight
 
 CT = "compressed-tensors"
@@ -100,3 +101,24 @@ def test_a_family_that_gguf_lacks_is_refused_before_a_weight_is_read(hf, source,
     monkeypatch.setattr("mxquant.checkpoint.stored.Stored.__getitem__", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(ValueError, match=r"gguf cannot express this model.*FalconForCausalLM"):
         hf.quantize(dense, format="gguf", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("format", "candidates"), [("gguf", None), (CT, None), ("gguf", ["fp6_e3m2", "mxfp4", "mxint8"])]
+)
+def test_choose_formats_fits_a_file_whose_size_is_text(hf, oracle, source, tmp_path, format, candidates):
+    model = oracle("transformers").AutoModelForCausalLM.from_pretrained(source(tiny(vocab_size=640)))
+    batches, size = [torch.randint(96, (2, 16))], {"gguf": 130, CT: 230}[format]
+    quantize_(model, choose_formats(model, batches, max_bytes=f"{size}kB", format=format, candidates=candidates))
+    hf.save(model, out := tmp_path / "out", format)
+    assert 900 * size < (out if out.is_file() else out / "model.safetensors").stat().st_size <= 1000 * size
+
+
+def test_choose_formats_refuses_a_bad_size_or_format(hf):
+    model, batches = torch.nn.Linear(64, 64), [torch.randn(4, 64)]
+    with pytest.raises(ValueError, match="'large' is not a size"):
+        choose_formats(model, batches, max_bytes="large")
+    with pytest.raises(ValueError, match="format='onnx' is not supported"):
+        choose_formats(model, batches, bits=5, format="onnx")
+    with pytest.raises(TypeError, match="needs a transformers model"):
+        choose_formats(model, batches, bits=5, format="gguf")

@@ -50,6 +50,11 @@ class FormatOptions:
     def _row(self) -> CheckpointFormat:
         return FORMATS[self.format or "mxquant"]
 
+    @property
+    def layer_configs(self) -> tuple[MXConfig, ...]:
+        """What a budget may choose from in this checkpoint format."""
+        return self._row.layer_configs
+
     def with_format(self, format: str) -> "FormatOptions":
         """The same options for another checkpoint format."""
         options = copy.copy(self)
@@ -117,9 +122,9 @@ class FormatOptions:
             if target.module not in covered:
                 return []
             if self.has_budget:
-                return [*(replace(config, **self._budget_fields) for config in self._row.layer_configs), None]
+                return [*(replace(config, **self._budget_fields) for config in self.layer_configs), None]
             if is_default:
-                return [*(config for config in (budget.NVFP4, budget.MXFP4) if config in self._row.layer_configs), None]
+                return [*(config for config in (budget.NVFP4, budget.MXFP4) if config in self.layer_configs), None]
             return [configs[target.fqn]]
 
         return options_for
