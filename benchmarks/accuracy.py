@@ -1,10 +1,11 @@
 """What each way of quantizing costs a language model, on prose, code and chat that calibration never saw.
 
-    python benchmarks/accuracy.py --text wikitext2-valid.txt [--chart docs/accuracy.png] [-- "--bits 5" NF4 ...]
+    python benchmarks/accuracy.py --text wikitext2-valid.txt [--chart docs/accuracy.png] [-- "gguf --bits 5" Q4_K ...]
 
-Our rows are options of `mxquant quantize`, which calibrates on text that the model writes itself. The prose is
-the second half of the text, the code is from Python's standard library, and the chat is the dense model's answers to
-QUESTIONS. Results are kept in build/, so the table and the chart also show the rows of earlier runs.
+Our rows are "folder" or "gguf" and options of `mxquant quantize`, which calibrates on text that the model writes.
+llama.cpp's formats get an importance matrix from the same text, and a Q8_0 head. The prose is the second half of
+--text, the code is from Python's standard library, and the chat is the dense model's answers to QUESTIONS.
+Results are kept in build/, so the table and the chart also show the rows of earlier runs.
 """
 
 import argparse
@@ -13,18 +14,19 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-import gguf
 import torch
 import transformers
 from _command import mxquant
+from _peer_formats import by_ggml, by_nf4, by_torchao, importance_matrix
 
 from mxquant import hf
 from mxquant.accuracy.batches import as_batches
 from mxquant.accuracy.outputs import OutputError
-from mxquant.hf.workflow import tokens
+from mxquant.hf.workflow import SourceModel, tokens
 from mxquant.hf.workflow.text import read_text
 from mxquant.quantize import model_bytes, plan
 
+BUILD = Path(__file__).resolve().parents[1] / "build"
 CODE = ("argparse.py", "difflib.py", "heapq.py", "shutil.py", "statistics.py", "tarfile.py")
 QUESTIONS = (
     "What is 12 + 15?",
@@ -36,61 +38,64 @@ QUESTIONS = (
     "List four planets of the solar system.",
     "How do I boil an egg?",
 )
-SIZES = [f"--size {size}MB" for size in (80, 90, 100, 110)]
-OURS = ["", "--nvfp4", "--nvfp4 --scale-rounding search", "--gptq", "--gptq --distill", *SIZES, "--size 100MB --gptq"]
+OURS = ["folder", "gguf", "gguf --distill", "gguf --size 103MB", "gguf --no-gptq", "folder --size 90MB"]
+GGML = ("IQ4_NL", "Q5_0", "Q4_0", "Q4_K", "IQ4_XS")
+ROUNDED = {"torchao MXFP4": by_torchao, "NF4": by_nf4}
 
 
-def by_torchao(weight):
-    from torchao.prototype.mx_formats.mx_tensor import MXTensor
-
-    return MXTensor.to_mx(weight, torch.float4_e2m1fn_x2, 32).dequantize(weight.dtype), 4.25
-
-
-def by_nf4(weight):
-    """bitsandbytes' format as torchao has it: blocks of 64, with 8-bit scales in groups of 64."""
-    from torchao.quantization import to_nf4
-
-    return to_nf4(weight, 64, 64).get_original_weight(), 4.133
+def cached(name, make):
+    """Tensors that take long to make, and are the same in every run."""
+    if not (file := BUILD / f"{name.rpartition('/')[2]}.pt").exists():
+        BUILD.mkdir(exist_ok=True)
+        torch.save(make(), file)
+    return torch.load(file, mmap=True)
 
 
-def by_gguf(name):
-    def rounded(weight):
-        kind = gguf.GGMLQuantizationType[name]
-        data = gguf.quantize(weight.numpy(), kind)
-        return torch.from_numpy(gguf.dequantize(data, kind)), 8 * data.nbytes / weight.numel()
-
-    return rounded
-
-
-PEERS = {"torchao MXFP4": by_torchao, "NF4": by_nf4, "Q4_0": by_gguf("Q4_0"), "Q5_0": by_gguf("Q5_0")}
+def calibration_batches(model, count):
+    """The text that `mxquant quantize` has this model write."""
+    return cached(f"{model}-text-{count}", lambda: SourceModel(model).batches(None, count, batch_tokens=2048))
 
 
 def peer(name, model):
     """The model with the values of a peer's format, and a Q8_0 head as llama.cpp would give it; and its size."""
-    rounded, size = hf.load(model, dtype="float32").requires_grad_(False), model_bytes(hf.load(model))
+    dense, rounded = hf.load(model), hf.load(model, dtype="float32").requires_grad_(False)
+    size, count = model_bytes(dense), tokens.calibration_count(dense)
+    if name in GGML:
+        importance = cached(f"{model}-importance", lambda: importance_matrix(dense, calibration_batches(model, count)))
     heads = {rounded.get_input_embeddings().weight, rounded.get_output_embeddings().weight}
-    for weight in *(target.weight for target in plan(rounded).targets), *heads:
-        values, bits = (by_gguf("Q8_0") if weight in heads else PEERS[name])(weight)
+    for fqn, weight in *((target.fqn, target.weight) for target in plan(rounded).targets), *((None, w) for w in heads):
+        if fqn is None:
+            values, bits = by_ggml("Q8_0", weight)
+        else:
+            values, bits = by_ggml(name, weight, importance[fqn]) if name in GGML else ROUNDED[name](weight)
         weight.copy_(values)
         size -= weight.numel() * (16 - bits) / 8
     return rounded, {"bytes": size}
 
 
-def ours(options, model):
+def ours(name, model):
+    kind, *options = name.split()
     with tempfile.TemporaryDirectory() as folder:
-        seconds, peak = mxquant("quantize", model, folder, *options.split())
-        size = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
-        return hf.load(folder, dtype="float32"), {"bytes": size, "seconds": seconds, "peak": peak}
+        out = Path(folder, "model.gguf" if kind == "gguf" else "model")
+        seconds, peak = mxquant("quantize", model, out, *options)
+        size = sum(file.stat().st_size for file in [*out.glob("*.safetensors")] or [out])
+        config = {} if kind == "gguf" else json.loads((out / "config.json").read_text())["quantization_config"]
+        row = {"file": size, "seconds": seconds, "peak": peak, "portable": config.get("quant_method") != "mxquant"}
+        return hf.load(out, dtype="float32"), row | {"bytes": model_bytes(hf.load(out))}
+
+
+def prose_and_code(model, path, windows):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    code = "\n".join(read_text(Path(sysconfig.get_path("stdlib"), name)).content for name in CODE)
+    prose = read_text(path).halves()[1].content
+    return [tokens.windows(text, tokenizer, windows, tokens.WINDOW) for text in (prose, code)]
 
 
 @torch.no_grad()
 def scored_texts(model, path, windows):
-    """For each kind of text, its batches and the dense model's outputs."""
+    """For each kind of text, its token ids and the dense model's logits."""
     dense, tokenizer = hf.load(model, dtype="float32"), transformers.AutoTokenizer.from_pretrained(model)
-    code = "\n".join(read_text(Path(sysconfig.get_path("stdlib"), name)).content for name in CODE)
-    texts = [
-        tokens.windows(text, tokenizer, windows, tokens.WINDOW) for text in (read_text(path).halves()[1].content, code)
-    ]
+    texts = prose_and_code(model, path, windows)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     tokenizer.padding_side = "left"
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
@@ -98,68 +103,78 @@ def scored_texts(model, path, windows):
     starts, width = (prompts["attention_mask"] == 0).sum(1), prompts["input_ids"].shape[1]
     ends = width + (answers[:, width:] != tokenizer.pad_token_id).sum(1)
     texts.append([row[None, start:end] for row, start, end in zip(answers, starts, ends, strict=True)])
-    return [[(batch, {"logits": batch.run(dense).logits}) for batch in as_batches(text, dense)] for text in texts]
+    return [[(ids, dense(ids).logits) for ids in text] for text in texts]
 
 
 @torch.no_grad()
 def kl(model, text):
     error = OutputError(model)
-    for batch, expected in text:
-        error.add(batch, expected, batch.run(model))
+    for batch, (_, logits) in zip(as_batches([ids for ids, _ in text], model), text, strict=True):
+        error.add(batch, {"logits": logits}, batch.run(model))
     return error.kl
 
 
-def label(name):
-    return name if name in PEERS else f"`{name}`" if name else "no option (MXFP4)"
-
-
 def print_table(results):
-    print("| | MB | KL on prose | on code | on chat | Seconds | Peak GB |\n|---|---|---|---|---|---|---|")
+    print("| | Weights, MB | File, MB | KL on prose | on code | on chat | Seconds | Peak GB |\n|" + "---|" * 8)
     for name, row in results.items():
+        file = f"{row['file'] / 1e6:.1f}" if "file" in row else ""
         costs = f"{row['seconds']:.0f} | {row['peak'] / 1e9:.1f}" if "peak" in row else " | "
-        print(f"| {label(name)} | {row['bytes'] / 1e6:.1f} | {' | '.join(f'{x:.3f}' for x in row['kl'])} | {costs} |")
+        print(f"| {name} | {row['bytes'] / 1e6:.1f} | {file} | {' | '.join(f'{x:.4f}' for x in row['kl'])} | {costs} |")
 
 
 def draw(results, title, path):
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(1, 3, figsize=(10, 3.6), sharey=True, layout="constrained")
-    for number, (axis, kind) in enumerate(zip(axes, ("Prose", "Code", "Chat"), strict=True)):
-        points = {name: (row["bytes"] / 1e6, row["kl"][number]) for name, row in results.items()}
-        axis.plot(*zip(*map(points.get, SIZES), strict=True), "o-", color="#d9480f", label="mxquant --size")
-        axis.plot(*points["--size 100MB --gptq"], "*", color="#d9480f", markersize=11, label="with --gptq")
-        for name in PEERS:
-            axis.plot(*points[name], "s", color="#868e96")
-            axis.annotate(name, points[name], (-5 if name == "NF4" else 5, 0), textcoords="offset points", fontsize=8,
-                          va="center", ha="right" if name == "NF4" else "left")  # fmt: skip
-        axis.set(yscale="log", xlabel="MB", title=kind)
-        axis.set_yticks(ticks := [0.01, 0.02, 0.05, 0.1, 0.2, 0.5], map(str, ticks))
+    styles = {
+        True: {"color": "#d9480f", "marker": "o", "label": "mxquant, read by llama.cpp or vLLM"},
+        False: {
+            "color": "#d9480f",
+            "marker": "o",
+            "markerfacecolor": "white",
+            "label": "mxquant, read by mxquant only",
+        },
+        None: {"color": "#495057", "marker": "s", "label": "llama.cpp, with an importance matrix"},
+    }
+    shown = {name: row for name, row in results.items() if name not in ROUNDED}
+    figure, axes = plt.subplots(1, 2, figsize=(10, 4.2), sharey=True, layout="constrained")
+    for number, (axis, kind) in enumerate(zip(axes, ("Prose", "Code"), strict=True)):
+        for portable, style in styles.items():
+            rows = {name: row for name, row in shown.items() if row.get("portable") == portable}
+            points = {name: (row["bytes"] / 1e6, row["kl"][number]) for name, row in rows.items()}
+            if points:
+                axis.plot(*zip(*points.values(), strict=True), linestyle="", **style)
+            for name, point in points.items():
+                left = portable is not True  # Several points have the same size.
+                axis.annotate(name, point, (-7 if left else 7, 0), textcoords="offset points", fontsize=8,
+                              color=style["color"], va="center", ha="right" if left else "left")  # fmt: skip
+        axis.set(yscale="log", xlabel="Weights, MB", title=kind)
+        axis.margins(x=0.35)
+        axis.set_yticks(ticks := [0.01, 0.02, 0.05, 0.1, 0.2], map(str, ticks))
         axis.minorticks_off()
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].set_ylabel("KL divergence from the dense model")
-    axes[0].legend(frameon=False, loc="upper right", fontsize=8)
+    figure.legend(*axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=3, fontsize=9)
     figure.suptitle(title, fontsize=10)
     figure.savefig(path, dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", nargs="*", default=[*PEERS, *OURS], help="after --: peers' names, or quoted options")
+    parser.add_argument("rows", nargs="*", default=[*GGML[:2], *OURS], help="after --: peers' names, or quoted options")
     parser.add_argument("--text", required=True, help="a file of prose")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--windows", type=int, default=8, help="of 512 tokens, scored for prose and for code")
-    parser.add_argument("--chart", type=Path, help="where to draw KL against size, which needs the default rows")
+    parser.add_argument("--chart", type=Path, help="where to draw KL against size")
     args = parser.parse_args()
 
     transformers.utils.logging.disable_progress_bar()
     title = args.model.rpartition("/")[2]
-    kept = Path(__file__).resolve().parents[1] / "build" / f"accuracy-{title}-{args.windows}.json"
-    kept.parent.mkdir(exist_ok=True)
-    results = json.loads(kept.read_text()) if kept.exists() else {}
-    texts = scored_texts(args.model, args.text, args.windows)
+    kept = BUILD / f"accuracy-{title}-{args.windows}.json"
+    texts = cached(f"{title}-logits-{args.windows}", lambda: scored_texts(args.model, args.text, args.windows))
     for name in args.rows:
-        model, row = (peer if name in PEERS else ours)(name, args.model)
-        results[name] = row | {"kl": [kl(model, text) for text in texts]}
+        model, row = (peer if name in (*GGML, *ROUNDED) else ours)(name, args.model)
+        row["kl"] = [kl(model, text) for text in texts]
+        results = (json.loads(kept.read_text()) if kept.exists() else {}) | {name: row}
         kept.write_text(json.dumps(results))
     print(f"{title}, torch {torch.__version__}, {torch.get_num_threads()} threads\n")
     print_table(results)

@@ -1,4 +1,4 @@
-"""Peak memory of `mxquant quantize --gptq` on random checkpoints of few layers and of ten times as many. Linux only."""
+"""Peak memory of `mxquant quantize` on random checkpoints of few layers and of ten times as many. Linux only."""
 
 import tempfile
 from pathlib import Path
@@ -22,7 +22,7 @@ def row(depth: int) -> list[object]:
         dense, packed = Path(folder, "dense"), Path(folder, "packed")
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(dense)
         transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(dense)
-        seconds, peak = mxquant("quantize", dense, packed, "--gptq", "--calibration-tokens", TOKENS)
+        seconds, peak = mxquant("quantize", dense, packed, "--calibration-tokens", TOKENS)
         return [depth, round(megabytes(dense)), round(megabytes(packed)), round(peak / 1e6), round(seconds)]
 
 
