@@ -189,6 +189,14 @@ typedef struct {
   float min_p;
 } mxq_sampling;
 
+/* One block of GPTQ. `round_block` in mxquant/accuracy/gptq/blocks.py describes the arrays. */
+typedef struct {
+  const float *target, *feedback, *costs, *scales;
+  float *values, *choices;
+  int64_t outputs;
+  int32_t size, candidates, element;
+} mxq_block_rounding;
+
 MXQ_API int32_t mxq_abi_version(void);
 
 /* The digest of the sources that the library was built from; see CMakeLists.txt. */
@@ -216,6 +224,9 @@ MXQ_API int32_t mxq_linear(const mxq_context* context, const mxq_packed* weight,
 /* CPU only: writes x's values in a custom format to `out`, another array like x. Stochastic rules need `seed`. */
 MXQ_API int32_t mxq_fake_quantize(const mxq_context* context, const mxq_dense* x, void* out,
                                   const mxq_custom_format* format, const int64_t* seed);
+
+/* CPU only. */
+MXQ_API int32_t mxq_round_block(const mxq_context* context, const mxq_block_rounding* job);
 
 /* CPU only: mxq_linear for a layer that was described once. */
 MXQ_API int32_t mxq_layer_linear(const mxq_context* context, const mxq_matrix* matrix, const void* x, const void* bias,

@@ -6,8 +6,9 @@
 #include "fake_quantize.h"
 #include "linear.h"
 #include "program.h"
+#include "round_block.h"
 #include "rowwise.h"
 #include "sampling.h"
 
 constexpr Kernels kKernels = {cast,    dequantize,    fake_quantize, linear_as_team, grouped_linear,
-                              run_ops, choose_tokens, encode_rows,   decode_rows};
+                              run_ops, choose_tokens, encode_rows,   decode_rows,    round_block};

@@ -148,3 +148,11 @@ int32_t mxq_decode_rows(const mxq_context* context, const mxq_dense* out, const 
   const Kernels* kernels = kernels_for(context);
   return kernels && valid_rows(out, format) ? kernels->decode_rows(*context, *out, data, format) : MXQ_INVALID_ARGUMENT;
 }
+
+int32_t mxq_round_block(const mxq_context* context, const mxq_block_rounding* job) {
+  const Kernels* kernels = kernels_for(context);
+  if (!kernels || !job || job->size < 1 || job->size > 256 || job->candidates < 1 || job->outputs < 0 ||
+      job->element < 0 || job->element >= kElementCount)
+    return MXQ_INVALID_ARGUMENT;
+  return kernels->round_block(*context, *job);
+}

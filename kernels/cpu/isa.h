@@ -46,6 +46,7 @@ struct Kernels {
   int32_t (*choose_tokens)(const mxq_context&, const mxq_dense&, const mxq_sampling&, const double*, int64_t*);
   int32_t (*encode_rows)(const mxq_context&, const mxq_dense&, uint8_t*, int32_t);
   int32_t (*decode_rows)(const mxq_context&, const mxq_dense&, const uint8_t*, int32_t);
+  int32_t (*round_block)(const mxq_context&, const mxq_block_rounding&);
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512, kNeon;

@@ -2,6 +2,7 @@
 
 One weight's gradient is too noisy to choose its code. So `gptq`'s solver chooses codes and scales, guided by statistics
 of the gradients (see `gptq.fisher`). The norms and biases are few, and are trained by gradient descent.
+Codes are not trained by straight-through gradients, since with this little data that gains nothing on held-out text.
 """
 
 import contextlib

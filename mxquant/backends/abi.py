@@ -109,6 +109,14 @@ class Sampling(ctypes.Structure):
     _fields_ = _fields((c_float, "temperature"), (c_int64, "top_k"), (c_double, "top_p"), (c_float, "min_p"))
 
 
+class BlockRounding(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "target feedback costs scales values choices"),
+        (c_int64, "outputs"),
+        (c_int32, "size candidates element"),
+    )
+
+
 _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "mxq_sources": (c_char_p, []),
     "mxq_error": (c_char_p, [c_int32]),
@@ -125,6 +133,7 @@ _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "mxq_probe": (c_int32, [POINTER(Context)]),
     "mxq_encode_rows": (c_int32, [POINTER(Context), POINTER(Dense), c_void_p, c_int32]),
     "mxq_decode_rows": (c_int32, [POINTER(Context), POINTER(Dense), c_void_p, c_int32]),
+    "mxq_round_block": (c_int32, [POINTER(Context), POINTER(BlockRounding)]),
     "mxq_isa_name": (c_char_p, [c_int32]),
     "mxq_missing_isa": (c_char_p, []),
 }

@@ -90,6 +90,7 @@ class Kernels:
         self.runs_layers = hasattr(library, "mxq_run_ops")  # the engine's programs
         self.supports_layer_calls = hasattr(library, "mxq_layer_linear")
         self.supports_grouped_linear = hasattr(library, "mxq_grouped_linear")
+        self.supports_block_rounding = hasattr(library, "mxq_round_block")
 
     def check(self, status: int) -> None:
         if status:
@@ -180,6 +181,13 @@ class Kernels:
                 self.context(x), matrix, x.data_ptr(), out.data_ptr(), bounds, len(ranges), dtype
             )
         )
+
+    def round_block(self, format: Format, *arrays: Tensor) -> None:
+        """`accuracy.gptq.blocks.round_block`, with its arguments."""
+        (size, outputs), candidates = arrays[0].shape, len(arrays[3])
+        element = _format_record(format.spec).element
+        job = abi.BlockRounding(*map(Tensor.data_ptr, arrays), outputs, size, candidates, element)
+        self.check(self.library.mxq_round_block(self.context(arrays[0]), job))
 
     def _fused(self, status: int) -> bool:
         if status != abi.NOT_FUSED:

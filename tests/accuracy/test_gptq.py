@@ -207,6 +207,25 @@ def test_later_layers_make_up_for_earlier_ones():
     assert relative_error(model(x), dense(x).detach()) < 0.85 * relative_error(alone(x), dense(x).detach())
 
 
+class Residual(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.first, self.second, self.factor = nn.Linear(64, 64), nn.Linear(64, 64), factor
+        nn.init.orthogonal_(self.first.weight)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        return hidden + nn.functional.dropout(self.second(x.flip(1)), training=False) * self.factor
+
+
+@pytest.mark.parametrize("factor", [1, -0.25])
+def test_a_layer_makes_up_for_the_error_in_what_it_is_added_to(factor):
+    model, x = Residual(factor), torch.randn(4096, 64)
+    dense = copy.deepcopy(model)
+    gptq_(model, FqnToConfig({"first": MXConfig(), "second": MXConfig(elem_dtype="int8")}), [x])
+    assert (model(x) - dense(x)).norm() < 0.3 * (model.first(x) - dense.first(x)).norm()
+
+
 class Cancelling(nn.Module):
     """Like Granite's early attention, the second layer subtracts a first token's hidden state from itself."""
 

@@ -8,7 +8,9 @@ from tiny_models import snapshot, tiny
 from torch import nn
 
 from mxquant import MXConfig, gptq_
+from mxquant.accuracy import widening
 from mxquant.accuracy.gptq.trace import Trace
+from mxquant.accuracy.interception import Product
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -132,3 +134,46 @@ def test_t5_keeps_the_fast_way(oracle, monkeypatch):
     expected = without_skipping(model, ids, monkeypatch)
     gptq_(model, MXConfig(), ids)
     assert snapshot(model) == expected
+
+
+class Sharing(nn.Module):
+    """As in Gemma 4, a later block reads what the first one put in a dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 32)
+
+    def forward(self, x, shared):
+        return x + (self.layer(x) * shared.setdefault("keys", x.sin())).tanh()
+
+
+class SharingModel(nn.ModuleList):
+    def forward(self, x):
+        shared = {}
+        for block in self:
+            x = block(x, shared)
+        return x
+
+
+def test_blocks_that_share_a_dict_keep_the_fast_way(monkeypatch):
+    model, data = SharingModel(Sharing() for _ in range(4)), [torch.randn(64, 32)]
+    expected = without_skipping(model, data, monkeypatch)
+    gptq_(model, MXConfig(), data)
+    assert snapshot(model) == expected
+
+
+def test_each_product_is_computed_once_in_each_stream(oracle, monkeypatch):
+    oracle("transformers")
+    model, calls, dense, quantized = (
+        tiny("llama", torch.float32, num_hidden_layers=3),
+        [],
+        Product.dense,
+        Product.quantized,
+    )
+    monkeypatch.setattr(Product, "dense", lambda self: calls.append(self.target.fqn) or dense(self))
+    monkeypatch.setattr(Product, "quantized", lambda self, w: calls.append(self.target.fqn) or quantized(self, w))
+    attentions, multiply = [], widening.multiply
+    monkeypatch.setattr(widening, "multiply", lambda *args: attentions.append(args[-1] is None) or multiply(*args))
+    gptq_(model, MXConfig(), [torch.randint(96, (2, 12))])
+    assert sum(attentions) == 3 * 3
+    assert {calls.count(name) for name in calls if "layers.1." in name} == {3}  # the trace, and two streams

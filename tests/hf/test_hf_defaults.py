@@ -83,7 +83,7 @@ def test_a_folder_is_for_servers_if_they_can_read_the_model(source, tmp_path, ca
     assert f"in the {written} format" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("family", ["Qwen3_5Moe"])
+@pytest.mark.parametrize("family", ["Gemma4", "Qwen3_5Moe"])
 @pytest.mark.filterwarnings("ignore:Not calibrated.*experts")
 def test_a_multimodal_model_is_calibrated_on_text(hf, source, family):
     model = hf.quantize(source(dense_model(family, multimodal=True)))

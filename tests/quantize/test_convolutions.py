@@ -11,7 +11,7 @@ from torchao.quantization import FqnToConfig
 
 import mxquant
 from mxquant import Float8Config, MXConfig, MXTensor, MXTrainingConfig, choose_formats, compare, gptq_, quantize_
-from mxquant.accuracy.gptq.solver import Statistics
+from mxquant.accuracy.gptq.statistics import Statistics
 
 pytestmark = pytest.mark.filterwarnings("error:.*no packed form")
 

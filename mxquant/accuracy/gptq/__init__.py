@@ -1,7 +1,7 @@
 """GPTQ: choose each weight's rounding from the inputs that it meets.
 
-`trace` finds the order of the weights, `replay` collects their inputs group by group, and `solver` rounds them.
-`calibration` runs the three.
+`trace` finds the order of the weights, `replay` collects their inputs group by group, `statistics` sums them,
+and `solver` rounds the weights. `calibration` runs the four.
 """
 
 import warnings
@@ -57,9 +57,12 @@ def gptq_(
 
     Args:
         model: any module. The work is done on the device of each weight, in eval mode.
-        config: an `MXConfig`, a `Float8Config` or a recipe of them, as for `quantize_`.
-        batches: the model's inputs: each a tensor, a tuple of arguments or a dict of keyword arguments. Tokens where
-            an `attention_mask` is 0 are left out. The iterable is read once.
+        config: an `MXConfig`, a `Float8Config` or a recipe of them, as for `quantize_`. A convolution that is picked
+            counts as one matrix for each of its groups, whose inputs are patches.
+        batches: the model's inputs: each a tensor, a tuple of arguments or a dict of keyword arguments, which
+            is copied to the model's device. Tokens where an `attention_mask` is 0 are left out, except in experts; a
+            decoder goes by `decoder_attention_mask` or `labels`. The iterable is read once. Every run of a batch draws
+            the same random numbers, and torch's generator is left as it was.
         filter_fn: as for `quantize_`.
 
     Returns:
@@ -72,7 +75,10 @@ def gptq_(
 
     Warns:
         UserWarning: some weights could not be calibrated, and were rounded as `quantize_` rounds them; or
-            finished blocks cannot be skipped, so the model is run from its start for each weight, which is slow.
+            finished blocks cannot be skipped, so the model is run from its start for each weight, which is slow. That
+            happens if the model calls a block twice, reads an earlier block's output or side effect (other than a write
+            to a dict that it is given), has kernels that are not deterministic, or has over 12 weights and no
+            `ModuleList` or `Sequential` in which each block takes the last one's output.
     """
     if any(getattr(each, "stochastic_casting", False) for each in Rules(config).used):
         raise ValueError("gptq_ chooses each rounding itself; leave out stochastic_casting, or use quantize_")

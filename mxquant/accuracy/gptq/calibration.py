@@ -12,8 +12,9 @@ from mxquant import ops
 from mxquant._layers import CONVOLUTIONS, kernel_positions
 from mxquant.accuracy.batches import Batch, is_causal
 from mxquant.accuracy.gptq.fisher import Fisher
-from mxquant.accuracy.gptq.replay import Replay
-from mxquant.accuracy.gptq.solver import Solver, Statistics, same_tokens
+from mxquant.accuracy.gptq.replay import Inputs, Replay
+from mxquant.accuracy.gptq.solver import Solver
+from mxquant.accuracy.gptq.statistics import Statistics, same_tokens
 from mxquant.accuracy.gptq.trace import Group, Trace
 from mxquant.accuracy.interception import group_count
 from mxquant.accuracy.paging import note_use
@@ -64,7 +65,10 @@ class Calibration:
             target, replay.finished[index] = self.targets[index], self._rounded[index]
             only_looked_up = isinstance(target.module, nn.Embedding) and not target.tied
             self.uncalibrated[target.fqn] = LOOKED_UP if only_looked_up else _UNREACHED
-        with replay.attached(), tqdm(total=len(trace.order), desc="GPTQ", unit="weight", disable=None) as progress:
+        with (
+            replay.attached(),
+            tqdm(total=len(trace.order), desc="Calibrating", unit="weight", disable=None) as progress,
+        ):
             for group in trace.groups():
                 replay.finished.update(self._quantize(replay, group))
                 progress.update(len(group.members))
@@ -104,8 +108,10 @@ class Calibration:
         result = {expert: Statistics(width, device, paired) for expert in experts}
         checked = replay.skipping and experts[0] in (None, 0)  # A dense run also checks that skipping is harmless.
         for number, batch in enumerate(self.batches):
-            dense = replay.inputs(group, number, quantized=False) if paired or checked else []
-            inputs = replay.inputs(group, number, quantized=True)
+            dense, dense_residual = (
+                replay.inputs(group, number, quantized=False) if paired or checked else Inputs([], None)
+            )
+            inputs, residual = replay.inputs(group, number, quantized=True)
             aligned = paired and [x.shape for _, x in dense] == [x.shape for _, x in inputs]
             for expert, x in inputs:
                 if expert not in result or not x.numel():
@@ -122,7 +128,7 @@ class Calibration:
                     if aligned and same_tokens(*rows):
                         firsts = batch.first_tokens(x) if self._causal else None
                         saliences = self._fisher.saliences(group.members, batch, len(rows[0])) if self._fisher else []
-                        result[expert].add(rows[0], rows[1], saliences, firsts)
+                        result[expert].add(rows[0], rows[1], saliences, firsts, _drift(batch, dense_residual, residual))
                     else:
                         result[expert].add(rows[0])
         return result
@@ -146,6 +152,13 @@ class Calibration:
             self.dead_inputs.update(dict.fromkeys(names, solver.dead))
         if solver.singular:
             self.singular.extend(names)
+
+
+def _drift(batch: Batch, dense: torch.Tensor | None, quantized: torch.Tensor | None) -> torch.Tensor | None:
+    """The rows of a residual's error, if both streams have one. It is not finite if what is added is a mask."""
+    if dense is None or quantized is None or not _finite(difference := dense - quantized):
+        return None
+    return batch.rows(difference)
 
 
 def _matrices(target: Target) -> list[int | None]:

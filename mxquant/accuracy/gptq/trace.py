@@ -1,6 +1,7 @@
 """Run the dense model once, to find the order of its weights, which share an input, and which blocks are chained."""
 
 import contextlib
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from tqdm.auto import tqdm
 
 from mxquant._torch_private import tree_leaves
 from mxquant.accuracy.batches import Batch
-from mxquant.accuracy.interception import Product, ProductInterceptor
+from mxquant.accuracy.gptq.residuals import SumInterceptor
+from mxquant.accuracy.interception import Product
 from mxquant.accuracy.isolation import ModelState
 from mxquant.formats import Format
 from mxquant.quantize import Target
@@ -47,6 +49,8 @@ class Trace:
         """`activations` holds the format that each target rounds its input to."""
         self.order: list[int] = []  # the targets reached, by first use
         self.fingerprints: list[dict[int, list[int]]] = []  # of each target's inputs, for each batch
+        # For each batch, the fingerprint of the tensor that a target's output is added to, if there is one.
+        self.residuals: list[dict[int, int]] = []
         self.predecessors: dict[nn.Module, nn.Module] = {}  # the member of the same stack that feeds a module
         self.branches = False  # whether Python code reads values that rounding can change
         self._runs: list[list[int]] = []  # the target of each product, for each batch
@@ -54,16 +58,18 @@ class Trace:
         self._activations = activations
         self._numbers = itertools.count()
         self._last: tuple[Tensor, int, int] | None = None
-        self._interceptor = ProductInterceptor(targets, self._record)
+        self._interceptor = SumInterceptor(targets, self._record)
         for batch in tqdm(batches, desc="Tracing", unit="batch", leave=False, disable=None):
             self._runs.append([])
             self.fingerprints.append({})
+            self.residuals.append({})
             with contextlib.ExitStack() as stack:
                 self._follow_stacks(model, targets, stack)
                 with self._interceptor, ModelState(model).restoring():
                     batch.run(model)
             self.branches |= bool(self._runs[-1] and self._interceptor.reads)
             self._last = None
+            self._interceptor.stop_following()
 
     def _record(self, product: Product) -> Tensor:
         index, x, run, target = product.index, product.input, self._runs[-1], product.target
@@ -83,7 +89,15 @@ class Trace:
         number = last[2] if last is not None and shared and plain else next(self._numbers)
         self._last = (x, values, number) if plain else None
         self._sources[index].append(number)
-        return product.dense()
+        output = product.dense()
+        self._interceptor.stop_following()
+        is_linear = plain and product.func is nn.functional.linear and product.args[1] is target.weight
+        if is_linear and output.shape[:-1] == x.shape[:-1]:
+            self._interceptor.follow(output, functools.partial(self._record_residual, index))
+        return output
+
+    def _record_residual(self, index: int, residual: Tensor, factor: float) -> None:
+        self.residuals[-1][index] = fingerprint(residual)
 
     def _follow_stacks(self, model: nn.Module, targets: Sequence[Target], stack: contextlib.ExitStack) -> None:
         holders = {target.module for target in targets}
