@@ -1,14 +1,12 @@
-"""The CUDA kernels beside a device copy, dense weights and torchao. It is a step of on_gpu.py."""
+"""The CUDA products of few rows, and a Llama's decoding, beside dense weights. It is a step of on_gpu.py."""
 
 import argparse
 import copy
 import functools
 import itertools
-import logging
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +14,10 @@ from _gpu_model import Llama
 from _timing import print_table, race
 from torch import Tensor
 
-from mxquant import MXConfig, MXTensor, backends, comm, ops, quantize_
-from mxquant.formats import Format
+from mxquant import MXConfig, MXTensor, backends, ops, quantize_
+from mxquant.backends import abi
+from mxquant.backends.gpu import GpuKernels, product_record
+from mxquant.formats import DENSE_DTYPES, Format, Packed
 
 Contenders = Mapping[str, Callable[[], object]]
 Timer = Callable[[Contenders], dict[str, float]]
@@ -31,8 +31,8 @@ FORMATS = {
     "MXFP6": Format("fp6_e2m3"),
     "MXFP8": Format("fp8_e4m3"),
 }
-# For each width of element, the speed over dense weights that products of so many rows aim at.
-SPEEDUPS = {4: {1: 3, 16: 2, 64: 1.3, 2048: 0.8}, 6: {1: 1, 16: 1, 2048: 0.8}, 8: {1: 1, 16: 1, 2048: 0.8}}
+# The speed over dense weights that FP4 products of so many rows aim at.
+SPEEDUPS = {1: 3, 16: 2, 64: 1.3}
 # The outputs and inputs of the layers of Llama 3 8B.
 LAYERS = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))
 # Experts, how many a token meets, and the outputs and inputs of their gate and up projections.
@@ -57,63 +57,23 @@ def race_on_device(contenders: Contenders, rounds: int = 5, calls: int = 10) -> 
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
-def torchao_contenders(x: Tensor) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Those that run here. A peer's failure should not cost the other measurements."""
-    try:
-        from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
-
-        scale, qdata = to_mx(x, torch.float4_e2m1fn_x2, 32)
-        for name, function, arguments in (
-            ("cast", to_mx, (x, torch.float4_e2m1fn_x2, 32)),
-            ("dequantize", to_dtype, (qdata, scale, torch.float4_e2m1fn_x2, 32, x.dtype)),
-        ):
-            yield f"{name}, torchao eager", functools.partial(function, *arguments)
-            compiled = functools.partial(torch.compile(function), *arguments)
-            try:
-                compiled()
-            except Exception as error:
-                print(f"torchao's {name} does not compile: {error!r:.150}")
-            else:
-                yield f"{name}, torchao compiled", compiled
-    except ImportError as error:
-        print(f"torchao is left out: {error}")
+def captured(step: Callable[[], object]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    step()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
 
 
-def casts(timer: Timer, x: Tensor, name: str, peers: Contenders) -> list[Target]:
-    """Bandwidth counts the bytes read and written. NVFP4's cast reads its input twice."""
-    format, title = FORMATS[name], f"{name}, {str(x.dtype).removeprefix('torch.')}"
-    packed, twin = ops.cast(x, format), torch.empty_like(x)
-    times = timer(
-        {
-            "copy": lambda: twin.copy_(x),
-            "cast": lambda: ops.cast(x, format),
-            "stochastic cast": lambda: ops.cast(x, format, True),
-            "dequantize": lambda: ops.dequantize(packed, x.dtype),
-            **peers,
-        }
-    )
-
-    def share(op: str) -> float:
-        passes = 2 if format.scale_type == "e4m3" and "cast" in op else 1
-        moved = 2 * x.nbytes if op == "copy" else passes * x.nbytes + packed.qdata.nbytes + packed.scale.nbytes
-        return moved / times[op] / (2 * x.nbytes / times["copy"])
-
-    print_table([title, "us", "of a copy's bandwidth"], [(op, times[op] * 1e6, f"{share(op):.0%}") for op in times])
-    slowdown = times["stochastic cast"] / times["cast"]
-    return [
-        *((f"{title}: {op} at 0.85 of a copy", share(op), share(op) >= 0.85) for op in ("cast", "dequantize")),
-        (f"{title}: stochastic within 1.1 times nearest", slowdown, slowdown <= 1.1),
-    ]
-
-
-def codecs(timer: Timer, x: Tensor) -> None:
-    rows = []
-    copy_x = functools.partial(torch.empty_like(x).copy_, x)
-    for codec in (comm.MXCodec(), comm.Int8Codec(), comm.Fp8Codec()):
-        encode, decode = functools.partial(codec.encode, x), functools.partial(codec.decode, codec.encode(x))
-        times = timer({"copy": copy_x, "encode": encode, "decode": decode})
-        rows.append((type(codec).__name__, *(time * 1e6 for time in times.values())))
-    print_table(["codec, float32", "copy, us", "encode, us", "decode, us"], rows)
+def race_in_graphs(on_gpu: bool, contenders: Mapping[str, Iterable[Callable[[], object]]]) -> dict[str, float]:
+    """Seconds a call, where each contender's calls run back to back in a CUDA graph, as a model's layers do."""
+    calls = {name: list(steps) for name, steps in contenders.items()}
+    runs = {name: lambda steps=steps: [step() for step in steps] for name, steps in calls.items()}
+    if on_gpu:
+        times = race_on_device({name: captured(run) for name, run in runs.items()}, rounds=3, calls=4)
+    else:
+        times = race(runs, rounds=1, seconds=0)
+    return {name: time / len(calls[name]) for name, time in times.items()}
 
 
 def print_times(title: str, times: Mapping[int, Mapping[str, float]]) -> None:
@@ -124,132 +84,167 @@ def print_times(title: str, times: Mapping[int, Mapping[str, float]]) -> None:
     print_table([title, *times], [(name, *(cell(column, name) for column in times.values())) for name in names])
 
 
-def in_turn(product: Callable[[Tensor, Any], Tensor], x: Tensor, operands: Sequence[Any]) -> Callable[[], Tensor]:
-    turns = itertools.cycle(operands)
-    return lambda: product(x, next(turns))
-
-
-def linears(timer: Timer, like: Tensor, shape: Sequence[int], batches: Sequence[int]) -> list[Target]:
+def dense_weights(like: Tensor, shape: Sequence[int]) -> list[Tensor]:
     """A small layer would stay in the L2 cache, as it never does in a model, so calls take turns with many."""
-    dense = [like.new_empty(shape).normal_() for _ in range(max(1, like.numel() // torch.Size(shape).numel()))]
+    count = max(2, like.numel() // torch.Size(shape).numel()) if like.is_cuda else 1
+    return [like.new_empty(shape).normal_() for _ in range(count)]
+
+
+def linears(like: Tensor, shape: Sequence[int], batches: Sequence[int]) -> list[Target]:
+    dense, title = dense_weights(like, shape), f"{shape[0]} x {shape[1]}"
     packed = {name: [ops.cast(weight, format) for weight in dense] for name, format in FORMATS.items()}
     times = {}
     for rows in batches:
         x = like.new_empty(rows, shape[1]).normal_()
-        ours = {name: in_turn(ops.linear, x, weights) for name, weights in packed.items()}
-        times[rows] = timer({"dense": in_turn(F.linear, x, dense), **ours})
-    print_times(f"{shape[0]} x {shape[1]} linear, us for rows", times)
+        contenders = {"dense": [functools.partial(F.linear, x, weight) for weight in dense]}
+        for name, weights in packed.items():
+            contenders[name] = [functools.partial(ops.linear, x, weight) for weight in weights]
+        times[rows] = race_in_graphs(like.is_cuda, contenders)
+    print_times(f"{title} linear, us for rows", times)
+    ratios = {
+        (name, rows): times[rows]["dense"] / times[rows][name] for name in ("MXFP4", "NVFP4") for rows in SPEEDUPS
+    }
     return [
-        (f"{name}, {rows} rows: {least} times dense", ratio := times[rows]["dense"] / times[rows][name], ratio >= least)
-        for name, format in FORMATS.items()
-        for rows, least in SPEEDUPS[format.element.bits].items()
-        if rows in times
+        (f"{title}, {name}, {rows} rows: {SPEEDUPS[rows]} times dense", ratio, ratio >= SPEEDUPS[rows])
+        for (name, rows), ratio in ratios.items()
     ]
 
 
-def backward(timer: Timer, dense: Tensor, rows: int) -> None:
-    grad = dense.new_empty(rows, len(dense)).normal_()
-    ours = {name: functools.partial(ops.matmul, grad, ops.cast(dense, format)) for name, format in FORMATS.items()}
-    print_times("backward product, us for rows", {rows: timer({"dense": lambda: grad @ dense, **ours})})
-
-
-def experts(timer: Timer, like: Tensor, title: str, count: int, chosen: int, shape: Sequence[int]) -> None:
+def experts(like: Tensor, title: str, count: int, chosen: int, shape: Sequence[int]) -> None:
     """Calls take turns with several routings, which keeps the experts out of the L2 cache."""
     dense, times = like.new_empty(count, *shape).normal_(), {}
     stacks = {"dense": dense, **{name: MXTensor.from_hp(dense, name.lower()) for name in ("MXFP4", "NVFP4")}}
+    timer: Timer = race_on_device if like.is_cuda else functools.partial(race, rounds=1, seconds=0)
 
-    def product(stack: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-        return F.grouped_mm(x, stack, offs=ends)
+    def in_turn(x: Tensor, stack: Tensor, routes: Sequence[Tensor]) -> Callable[[], Tensor]:
+        turns = itertools.cycle(routes)
+        return lambda: F.grouped_mm(x, stack, offs=next(turns))
 
-    for tokens in (1, 16, 256):
+    for tokens in (1, 16, 256, 1024) if like.is_cuda else (1, 16):
         routings = torch.rand(10, tokens, count, device=like.device).topk(chosen).indices
         ends = [routes.flatten().bincount(minlength=count).cumsum(0).int() for routes in routings]
         x = like.new_empty(tokens * chosen, shape[1]).normal_()
-        times[tokens] = timer(
-            {name: in_turn(functools.partial(product, stack.mT), x, ends) for name, stack in stacks.items()}
-        )
+        times[tokens] = timer({name: in_turn(x, stack.mT, ends) for name, stack in stacks.items()})
     print_times(f"{title}'s experts, us for tokens", times)
 
 
-def captured(step: Callable[[], object]) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    step()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay
-
-
-def decoding(like: Tensor, width: int, layers: int) -> list[Target]:
-    """Wall-clock time, since Python's share is a part of what a user waits for."""
-    batches = (1, 16)
+def llamas(like: Tensor, width: int, batch: int) -> dict[str, Llama]:
+    # While the last copy is packed, each layer takes 1.2 GB, and the embeddings and heads 8 in all.
+    layers = min(32, max(1, (torch.cuda.mem_get_info()[1] // 2**30 - 11) * 3 // 4)) if like.is_cuda else 1
     with like.device:
-        models = {"dense": Llama(width, layers, max(batches), like.dtype)}
+        models = {"dense": Llama(width, layers, batch, like.dtype)}
     for name, config in (("MXFP4", MXConfig()), ("NVFP4", MXConfig(round_scales_to_power_of_2=False))):
         models[name] = copy.deepcopy(models["dense"])
         quantize_(models[name], config, lambda _, fqn: fqn.startswith("layers."))
+    models["MXFP4, with the head"] = copy.deepcopy(models["MXFP4"])
+    quantize_(models["MXFP4, with the head"], MXConfig(), lambda _, fqn: fqn == "lm_head")
+    return models
+
+
+def decoding(like: Tensor, width: int) -> list[Target]:
+    """Wall-clock time, since Python's share is a part of what a user waits for."""
+    batches = (1, 16)
+    models = llamas(like, width, max(batches))
 
     def finished(step: Callable[[], object]) -> Callable[[], object]:
         return (lambda: (step(), torch.cuda.synchronize())) if like.is_cuda else step
 
-    rates = {}
-    for batch in batches:
+    def measure(way: str, batch: int) -> None:
         ids = torch.zeros(batch, dtype=torch.long, device=like.device)
-        ways = {"eager": {name: functools.partial(model, ids) for name, model in models.items()}}
-        if like.is_cuda:
-            ways["CUDA graph"] = {name: captured(step) for name, step in ways["eager"].items()}
-        for way, steps in ways.items():
-            times = race({name: finished(step) for name, step in steps.items()}, rounds=5)
-            rates[way, batch] = {name: batch / time for name, time in times.items()}
+        steps = {name: functools.partial(model, ids) for name, model in models.items()}
+        runs = {name: finished(step if way == "eager" else captured(step)) for name, step in steps.items()}
+        rates[way, batch] = {name: batch / time for name, time in race(runs, rounds=5).items()}
+
+    rates: dict[tuple[str, int], dict[str, float]] = {}
+    for way, batch in itertools.product(("eager", "CUDA graph") if like.is_cuda else ("eager",), batches):
+        measure(way, batch)
     print_table(
-        [f"Llama, {layers} layers of width {width}, tokens/s", *(f"{way}, batch {batch}" for way, batch in rates)],
+        [
+            f"Llama, {len(models['dense'].layers)} layers of width {width}, tokens/s",
+            *(f"{way}, batch {batch}" for way, batch in rates),
+        ],
         [(name, *(column[name] for column in rates.values())) for name in models],
     )
     return [
-        (f"{name}, batch {batch}: a graph decodes faster than dense", rate / column["dense"], rate > column["dense"])
+        (f"{name}, {way}, batch {batch}: decodes twice as fast as dense", ratio := rate / column["dense"], ratio >= 2)
         for (way, batch), column in rates.items()
         for name, rate in column.items()
         if way != "eager" and name != "dense"
     ]
 
 
+def sweep(like: Tensor, shape: Sequence[int], rows: int, kernels: GpuKernels) -> list[object]:
+    """The time of the library's own tiling for an MXFP4 product, and of the fastest of all tilings."""
+    weights = [ops.cast(weight, Format()) for weight in dense_weights(like, shape)]
+    x, out = like.new_empty(rows, shape[1]).normal_(), like.new_empty(rows, shape[0])
+
+    def multiply(weight: Packed, tiling: tuple[int, ...]) -> bool:
+        call = product_record(weight)
+        call.tiling = abi.Tiling(*tiling)
+        return kernels.multiply(call, x, None, out, rows, DENSE_DTYPES.index(x.dtype))
+
+    def is_plausible(outputs: int, slice_bits: int, _stages: int, splits: int) -> bool:
+        return 64 <= outputs << slice_bits <= 256 and 48 <= shape[0] // outputs * splits <= 300
+
+    tilings = [(), *itertools.product((16, 32, 64, 112, 128), (1, 2, 3), (2, 3, 4), (1, 2, 4))]
+    contenders = {
+        str(tiling): [functools.partial(multiply, weight, tiling) for weight in weights]
+        for tiling in tilings
+        if (not tiling or is_plausible(*tiling)) and multiply(weights[0], tiling)
+    }
+    times = race_in_graphs(like.is_cuda, contenders)
+    best = min(times, key=times.__getitem__)
+    return [f"{shape[0]} x {shape[1]}", rows, times["()"] * 1e6, times[best] * 1e6, best]
+
+
+def profile(like: Tensor, width: int) -> None:
+    """Where one step of decoding spends its time."""
+    step = functools.partial(llamas(like, width, 1)["MXFP4"], torch.zeros(1, dtype=torch.long, device=like.device))
+    run = captured(step) if like.is_cuda else step
+    with torch.profiler.profile() as profiler:
+        run()
+        if like.is_cuda:
+            torch.cuda.synchronize()
+    column = "self_device_time_total" if like.is_cuda else "self_cpu_time_total"
+    events = sorted(profiler.key_averages(), key=lambda event: -getattr(event, column))[:12]
+    print_table(["kernel", "calls", "us"], [(e.key[:90], e.count, float(getattr(e, column))) for e in events])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=FULL_SIZE, help="rows and columns of the matrix")
     parser.add_argument("--device", type=torch.device, default="cuda", help="cpu only tries this script out")
+    parser.add_argument("--sweep", action="store_true", help="compare the library's launch parameters with all others")
+    parser.add_argument("--profile", action="store_true", help="list the kernels of a step of decoding by their time")
     args = parser.parse_args()
     on_gpu = args.device.type == "cuda"
     if on_gpu and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device")
     dtype = torch.float16 if on_gpu and torch.cuda.get_device_capability(args.device) < (8, 0) else torch.bfloat16
     x = torch.randn(args.size, args.size, dtype=dtype, device=args.device)
-    if backends.select(x) is backends.REFERENCE:
+    if (kernels := backends.select(x)) is backends.REFERENCE:
         parser.error("the kernels are not in use; `mxquant doctor` says why")
     if on_gpu:
         torch.cuda.set_device(x.device)
-    timer: Timer = race_on_device if on_gpu else functools.partial(race, rounds=1, seconds=0)
     print(f"{torch.cuda.get_device_name() if on_gpu else 'No GPU'}, torch {torch.__version__}, {dtype}")
 
     def scaled(*sizes: int) -> list[int]:
         return [max(1, size * args.size // FULL_SIZE // 64) * 64 for size in sizes]
 
-    targets = linears(timer, x, x.shape, (1, 8, 16, 32, 64, 128, 256, 2048))
-    backward(timer, x, 2048)
-    for shape in LAYERS:
-        linears(timer, x, scaled(*shape), (1, 16, 64))
-    for title, (count, chosen, *shape) in EXPERTS.items():
-        experts(timer, x, title, count, chosen, scaled(*shape))
-    for name in FORMATS:
-        targets += casts(timer, x, name, {})
-    targets += casts(timer, x.half(), "MXFP4", {}) + casts(timer, x.float(), "MXFP4", {})
-    codecs(timer, x.float())
-    # While the last copy is packed, each layer takes 1.1 GB, and the embeddings and heads 6 in all.
-    layers = min(32, max(1, (torch.cuda.mem_get_info()[1] // 2**30 - 9) * 4 // 5)) if on_gpu else 1
-    targets += decoding(x, *scaled(4096), layers)
-    print_table(["target", "measured", "met"], [(text, value, "yes" if met else "NO") for text, value, met in targets])
-
-    # Last, since compiling takes longest. A failure to compile is printed in one line instead of Inductor's hundreds.
-    logging.disable(logging.CRITICAL)
-    casts(timer, x.bfloat16(), "MXFP4", dict(torchao_contenders(x.bfloat16())))
+    shapes, (width,) = [list(x.shape), *(scaled(*shape) for shape in LAYERS)], scaled(4096)
+    if args.sweep and not isinstance(kernels, GpuKernels):
+        print("Only the CUDA kernels have tilings to sweep.")
+    elif args.sweep:
+        rows = (sweep(x, shape, rows, kernels) for shape in shapes for rows in SPEEDUPS)
+        print_table(["MXFP4 linear", "rows", "us", "best us", "its outputs, slice bits, stages and splits"], rows)
+    elif args.profile:
+        profile(x, width)
+    else:
+        targets = [target for shape in shapes for target in linears(x, shape, (1, 8, 16, 32, 64, 128, 256))]
+        for title, (count, chosen, *shape) in EXPERTS.items():
+            experts(x, title, count, chosen, scaled(*shape))
+        targets += decoding(x, width)
+        print_table(["target", "measured", "met"], [(text, got, "yes" if met else "NO") for text, got, met in targets])
     return 0
 
 

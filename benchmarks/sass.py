@@ -37,10 +37,12 @@ def _tiled_cast(kind: int, stochastic: int, instructions: float, held_at: float 
     return Budget(f"tiled_cast_kernel.*KindE{kind}ELb{stochastic}E", instructions, held_at=held_at, four_bits=kind == 2)
 
 
-def _product(dtype: int, bits: int, few: bool) -> Budget:
-    pattern = f"product_kernelILi{dtype}ELi{bits}E.*WarpShapeILb{few:d}E"
-    instructions = 4.5 if few and bits == 4 else 7
-    return Budget(pattern, instructions, elements=128, loads=8 if bits == 8 else 4, stores=0, mmas=32 if few else 128)
+def _product(dtype: int, bits: int, rows: int) -> Budget:
+    pattern = f"product_kernelILi{dtype}E.*WarpTileILi{bits}ELi{rows}E"
+    elements = 256 if rows == 16 and bits == 4 else 128
+    instructions = {4: 3.2, 6: 4.5, 8: 5.5}[bits] + (rows > 16)
+    loads = 4 if bits == 6 else 8  # The copies of 6-bit codes are narrower, so only those of x count.
+    return Budget(pattern, instructions, elements, loads, stores=0, mmas=elements * rows // 64)
 
 
 BUDGETS = {
@@ -59,8 +61,8 @@ BUDGETS = {
         for kind, title in enumerate(("dequantize", "Hadamard dequantize", "NVFP4 dequantize"))
     },
     **{
-        f"product, {bits} bits, {'16' if few else '64'} rows, {name}": _product(dtype, bits, few)
-        for few in (True, False)
+        f"product, {bits} bits, {rows} rows, {name}": _product(dtype, bits, rows)
+        for rows in (16, 64)
         for bits in (4, 6, 8)
         for dtype, name in ((1, "bfloat16"), (2, "float16"))
     },
@@ -156,16 +158,24 @@ def read_kernels(library: Path, architecture: str) -> list[Kernel]:
 def _measure(kernel: Kernel, budget: Budget) -> tuple[list[object], list[str]]:
     """A kernel's figures, and its faults."""
     whole, loops = range(len(kernel.code)), kernel.loops()
-    main_loops = (loop for loop in loops if count([kernel.code[i].opcode for i in loop], "HMMA"))
-    path = kernel.longest_path(next(main_loops, whole), budget.four_bits)
+    # A product has a loop for each number of rows and strips. The shortest one with the most mma instructions counts.
+    main_loop = max(loops, key=lambda loop: count([kernel.code[i].opcode for i in loop], "HMMA"), default=whole)
+    path = kernel.longest_path(main_loop if budget.mmas else whole, budget.four_bits)
     cost, faults = len(path) / budget.elements, []
-    loads, stores, mmas = (count(path, pattern) for pattern in (r"LDG\.E.*\.128", r"STG\.E.*\.128", "HMMA"))
+    stores, mmas = count(path, r"STG\.E.*\.128"), count(path, "HMMA")
+    # In a product, other warps than those of the main loop load the operands.
+    opcodes = [step.opcode for step in kernel.code]
+    loads = count(opcodes, r"LDGSTS\.E.*\.128") if budget.mmas else count(path, r"LDG\.E.*\.128")
     if cost > (most := budget.held_at or budget.instructions):
         faults.append(f"{cost:.2f} instructions an element is over the budget of {most}")
     if loads < budget.loads or stores < budget.stores:
         faults.append(f"{loads} and {stores} 128-bit loads and stores instead of {budget.loads} and {budget.stores}")
     if mmas != budget.mmas:
         faults.append(f"{mmas} tensor-core instructions instead of {budget.mmas}")
+    # From sm_90 on, a product waits for the previous kernel in three places: for offsets, and in each kind of warp.
+    waits = [i for i, opcode in enumerate(opcodes) if opcode == "ACQBULK"]
+    if waits and (count(opcodes[: waits[0]], "LDG") or count(opcodes[: waits[-1]], "LDGSTS")):
+        faults.append("a load was moved before the wait for the previous kernel")
     if loops and not budget.mmas:
         faults.append("a loop makes the instruction count meaningless")
     allowed = f"{budget.instructions}{', missed' * (cost > budget.instructions)}"

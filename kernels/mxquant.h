@@ -100,6 +100,12 @@ typedef struct {
   int64_t inputs, outputs;
 } mxq_matrix;
 
+/* How the CUDA tensor-core product divides its work; see cuda/product_stages.cuh. Tests and benchmarks set it. */
+typedef struct {
+  int32_t outputs; /* of a thread block, a multiple of 16; 0 leaves the whole tiling to the library */
+  int32_t slice_bits, stages, splits;
+} mxq_tiling;
+
 /* out[rows, outputs] = x[rows, inputs] * matrix^T + bias, all in `dtype`. With a stack, group i of x's rows meets
  * matrix i. */
 typedef struct {
@@ -111,6 +117,7 @@ typedef struct {
   void* workspace;     /* aligned to 16 bytes */
   int64_t workspace_bytes;
   int32_t dtype;
+  mxq_tiling tiling;
 } mxq_product;
 
 typedef struct {

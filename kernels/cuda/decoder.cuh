@@ -72,17 +72,14 @@ struct Decoder {
     infinity = (0x7FFF >> mbits << mbits) * kBoth;
   }
 
-  // `halves` holds two sign-extended bytes.
-  MXQ_DEVICE Pair tiny(uint32_t halves) const { return (halves * multiplier & mask) ^ flip; }
-
   // Values 2i and 2i + 1 of a piece. Codes that are not finite give Inf and NaN.
   template <int kBits>
   MXQ_DEVICE Pair tiny(const PieceCodes<kBits>& codes, int i) const {
     const int first = codes.byte_of(2 * i) % 4, second = codes.byte_of(2 * i + 1) % 4;
     const uint32_t word = codes.word_of(2 * i), selector = 0x0011 * first + 0x1100 * second;
-    const Pair pair = tiny(permute(word, codes.word_of(2 * i + 1), selector + 0xC480));
+    const Pair pair = permute(word, codes.word_of(2 * i + 1), selector + 0xC480) * multiplier & mask;
     if (kBits != 8) return pair;
-    return pair | (permute((word & 0x7F7F7F7F) + overflow, 0, selector + 0x8888) & infinity);
+    return (pair ^ flip) | (permute((word & 0x7F7F7F7F) + overflow, 0, selector + 0x8888) & infinity);
   }
 };
 

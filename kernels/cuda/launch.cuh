@@ -6,7 +6,7 @@
 
 namespace mxq {
 
-// Every launch has thread blocks of this size.
+// The size of a thread block, unless a launch says otherwise.
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 
 inline int32_t status_of(cudaError_t error) { return -int32_t(error); }
@@ -28,24 +28,32 @@ struct Grid {
   static constexpr int64_t kMostY = 65535;  // and z
 };
 
-// Queues `grid` thread blocks, if any, each with `shared_bytes` of dynamic shared memory, and returns a status.
+struct Block {
+  int32_t threads = kThreads, shared_bytes = 0;  // of dynamic shared memory
+  bool overlaps = false;  // whether it may start before the previous kernel ends; see wait_for_previous_kernel
+};
+
+// Queues `grid` thread blocks, if any, and returns a status.
 template <class... Parameters, class... Arguments>
-int32_t launch_blocks(const mxq_context& context, const Grid& grid, int32_t shared_bytes, void (*kernel)(Parameters...),
+int32_t launch_blocks(const mxq_context& context, const Grid& grid, const Block& block, void (*kernel)(Parameters...),
                       Arguments... arguments) {
   if (grid.x == 0) return MXQ_OK;
   if (grid.x > INT32_MAX) return MXQ_INVALID_ARGUMENT;
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(uint32_t(grid.x), uint32_t(grid.y), uint32_t(grid.z));
-  config.blockDim = dim3(kThreads);
-  config.dynamicSmemBytes = shared_bytes;
+  config.blockDim = dim3(block.threads);
+  config.dynamicSmemBytes = block.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
+  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &overlap, config.numAttrs = block.overlaps;
   return on_device(context, [&] { return status_of(cudaLaunchKernelEx(&config, kernel, arguments...)); });
 }
 
 // Queues `kernel` on at least `threads` threads.
 template <class... Parameters, class... Arguments>
 int32_t launch(const mxq_context& context, int64_t threads, void (*kernel)(Parameters...), Arguments... arguments) {
-  return launch_blocks(context, {ceil_div(threads, kThreads)}, 0, kernel, arguments...);
+  return launch_blocks(context, {ceil_div(threads, kThreads)}, {}, kernel, arguments...);
 }
 
 inline int32_t zero(const mxq_context& context, void* data, size_t bytes) {

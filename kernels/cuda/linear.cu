@@ -110,15 +110,22 @@ int32_t general_product(const mxq_context& context, const mxq_product& call) {
   const Runs x({const_cast<void*>(call.x), call.rows, matrix.inputs, 1, call.dtype}, *matrix.weight.format);
   const Linear linear = {x, Packed(matrix.weight), matrix.bias.data, call.out, matrix.outputs, Groups(call)};
   const Grid grid = {ceil_div(matrix.outputs, kWarps * kWarpOutputs), linear.groups.most_tiles(kRowBits)};
-  return launch_blocks(context, grid, 0, linear_kernel, linear);
+  return launch_blocks(context, grid, {}, linear_kernel, linear);
 }
 
 // Beyond so many rows, dequantizing for torch's matmul is faster than reading the weight again and again. The caller of
 // a stack would also pay for a wait and for launches, so stacks stay here for longer.
-constexpr int kMostTensorRows = 128, kMostRowsInGroup = 64;
+constexpr int kMostTensorRows = 256, kMostRowsInGroup = 64;
+
+bool is_valid(const mxq_tiling& tiling, bool is_stack) {
+  const auto within = [](int32_t value, int32_t least, int32_t most) { return least <= value && value <= most; };
+  return !tiling.outputs ||
+         (within(tiling.outputs, 16, 256) && tiling.outputs % 16 == 0 && within(tiling.slice_bits, 0, 3) &&
+          within(tiling.stages, 2, kMostStages) && within(tiling.splits, 1, is_stack ? 1 : 64));
+}
 
 bool is_valid(const mxq_product* call) {
-  if (!call) return false;
+  if (!call || !is_valid(call->tiling, call->ends || call->groups > 1)) return false;
   const mxq_matrix& matrix = call->matrix;
   const mxq_dense x = {nullptr, call->rows, matrix.inputs, 1, call->dtype};
   return valid(&matrix.weight) && valid(&x) && matrix.outputs >= 0 && call->groups > 0 &&

@@ -5,6 +5,9 @@
 
 namespace mxq {
 
+// The longest pipeline of the tensor-core product.
+constexpr int kMostStages = 4;
+
 // Rows of x that one thread block multiplies by matrix `group`.
 struct RowTile {
   int32_t group, first, count;
@@ -35,6 +38,7 @@ struct Groups {
       const int32_t skipped = index << tile_bits;
       return RowTile{group, begin + skipped, lesser(size - skipped, tile_rows)};
     };
+    if (!ends && count == 1) return within(0, 0, rows);  // A single matrix needs no divisions.
     if (!ends) {
       const uint32_t size = uint32_t(rows) / count, tiles = (size + tile_rows - 1) >> tile_bits, group = index / tiles;
       index -= group * tiles;

@@ -26,7 +26,7 @@ struct Scaler {
     top = half ? lesser(15, 29 - e.emax() - e.bias) : 127;
     const int32_t gain = half ? 60 : shrink;
     constexpr Pair kThreeQuarters = 0x00600060;  // as a mantissa
-    selector = format.block_size < kPiece ? 0xD5C4 : 0x8080;
+    selector = format.block_size < kPiece ? 0x9180 : 0x8080;
     // e8m0's bytes are exponents, except that byte 0 stands for a subnormal.
     multiplier = 1 << 7, mask = 0x7F807F80, unit = bf16_power(0), floor = 0x00400040, nan = 0x7F80;
     first_gain = bf16_power(gain), ceiling = bf16_power(top) | kThreeQuarters;
@@ -41,9 +41,9 @@ struct Scaler {
     }
   }
 
-  // The scales of the two halves of a piece, from its one byte in `bytes.x` or its two in `bytes.y`.
-  MXQ_DEVICE Pair scales(uint2 bytes) const {
-    return bf16::max(bf16::multiply(permute(bytes.x, bytes.y, selector) * multiplier & mask, unit), floor);
+  // The scales of the two halves of a piece, whose one or two bytes start at byte `first` of `word`.
+  MXQ_DEVICE Pair scales(uint32_t word, uint32_t first) const {
+    return bf16::max(bf16::multiply(permute(word, 0, selector + 0x1111 * first) * multiplier & mask, unit), floor);
   }
 
   // Lowers `gain` to suit scales of magnitudes up to `largest`, and returns what the sums must be multiplied by.

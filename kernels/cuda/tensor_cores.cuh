@@ -1,5 +1,4 @@
-// The instructions that only the tensor-core product uses, all from sm_80 on. Under each is its twin for the host
-// build.
+// The arithmetic of the tensor-core product, from sm_80 on. Under each instruction is its twin for the host build.
 #pragma once
 
 #include "../mxquant.h"
@@ -7,56 +6,15 @@
 
 namespace mxq {
 
-// A load of data that is read once, in order: it stays out of L1, and L2 fetches the 256 bytes around it.
-MXQ_DEVICE uint4 load_streaming(const void* address) {
+// One half of a pair, twice. The assembler folds this into the instruction that uses it.
+MXQ_DEVICE Pair twice(Pair pair, bool first) {
 #ifdef __CUDACC__
-  uint4 value;
-  // Volatile, or the compiler could move it out from under a bounds check.
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(address));
-  return value;
+  Pair result;
+  if (first) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(result) : "r"(pair));
+  if (!first) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(result) : "r"(pair));
+  return result;
 #else
-  return load<uint4>(address);
-#endif
-}
-
-// The launch's dynamic shared memory.
-MXQ_DEVICE uint4* shared_chunks() {
-#ifdef __CUDACC__
-  extern __shared__ uint4 chunks[];
-  return chunks;
-#else
-  return shim::dynamic_shared();
-#endif
-}
-
-// The twins of this and `start_copy` count bank conflicts.
-MXQ_DEVICE uint4 load_shared(const uint4* address) {
-#ifdef __CUDACC__
-  return *address;
-#else
-  return load<uint4>(shim::banked(address));
-#endif
-}
-
-// Starts to copy a chunk from global to shared memory, or to zero it if it is not `wanted`. Until the thread calls
-// `finish_copies`, the chunk holds anything.
-MXQ_DEVICE void start_copy(uint4* to, const void* from, bool wanted) {
-#ifdef __CUDACC__
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from),
-               "r"(wanted ? 16 : 0)
-               : "memory");
-#else
-  shim::start_copy(shim::banked(to), wanted ? load<uint4>(from) : uint4{});
-#endif
-}
-
-MXQ_DEVICE void finish_copies() {
-#ifdef __CUDACC__
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#else
-  shim::finish_copies();
+  return permute(pair, 0, first ? 0x1010 : 0x3232);
 #endif
 }
 

@@ -60,6 +60,10 @@ class Matrix(ctypes.Structure):
     )
 
 
+class Tiling(ctypes.Structure):
+    _fields_ = _fields((c_int32, "outputs slice_bits stages splits"))
+
+
 class Product(ctypes.Structure):
     _fields_ = _fields(
         (Matrix, "matrix"),
@@ -68,6 +72,7 @@ class Product(ctypes.Structure):
         (c_void_p, "ends workspace"),
         (c_int64, "workspace_bytes"),
         (c_int32, "dtype"),
+        (Tiling, "tiling"),
     )
 
 

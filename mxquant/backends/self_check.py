@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from mxquant import reference
-from mxquant.backends.gpu import GpuKernels
-from mxquant.formats import Format, Packed
+from mxquant.backends import abi
+from mxquant.backends.gpu import GpuKernels, product_record
+from mxquant.formats import DENSE_DTYPES, Format, Packed
 
 # The cases, as (format, dtype, stochastic, row length). They launch every block kernel, and so run all the inline PTX,
 # which the tests' host build cannot.
@@ -121,4 +122,11 @@ def _wrong_product(kernels: GpuKernels, weight: Packed, values: Tensor) -> str |
         by_group = torch.cat([wanted[:2, :_OUTPUTS], wanted[2:stack_rows, -_OUTPUTS:]])
         if kernels.stack_linear(x[:stack_rows], stack, ends, out) and not _near(out, by_group):
             return "the experts' product"
+    # These tiles and splits are otherwise used only for large weights.
+    call = product_record(weight)
+    call.tiling = abi.Tiling(outputs=48, slice_bits=0, stages=2, splits=2)
+    for rows in (7, 13):
+        out = x.new_zeros((rows, len(values)))
+        if kernels.multiply(call, x, None, out, rows, DENSE_DTYPES.index(x.dtype)) and not _near(out, wanted[:rows]):
+            return "linear"
     return None

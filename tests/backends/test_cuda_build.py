@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 sass = types.SimpleNamespace(**runpy.run_path(str(cuda_host.ROOT / "benchmarks" / "sass.py")))
 
 
-DEFAULT_ARCHITECTURES = ({"75", "80", "90"}, {"80"})
+DEFAULT_ARCHITECTURES = ({"75", "80", "90"}, {"90"})
 
 
 def architectures(library):
@@ -93,6 +93,7 @@ def tripled(code):
         (tripled, "over the budget", len(sass.BUDGETS) - 1),
         (renamed(".128", ".64"), "128-bit", len(sass.BUDGETS)),
         (renamed("HMMA", "HFMA2"), "tensor-core", 12),
+        (renamed("EXIT", "ACQBULK"), "before the wait", 12),
         (renamed("EXIT", "STL"), "spills", len(sass.BUDGETS)),
     ],
 )

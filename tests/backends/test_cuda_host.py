@@ -1,6 +1,7 @@
 """The launch code, seen from the shim, and proof that the host build catches faults."""
 
 import ctypes
+import itertools
 import mmap
 import re
 import shutil
@@ -26,7 +27,7 @@ CALLS = {
     "tiled two-level cast": (NVFP4, "cast", 64, 4),
     "tiled dequantize": (NVFP4, "dequantize", 64, 1),
     "tensor-core product": (NVFP4, "linear", 64, 1),
-    "rotated and split product": (Format(hadamard=True), "linear", 4096, 3),
+    "rotated and split product": (Format(hadamard=True), "linear", 8192, 3),
     "tensor-core experts": (Format(), "stack_linear", 4096, 1),
     "cast": (Format("int8"), "cast", 60, 1),
     "two-level cast": (NVFP4, "cast", 60, 4),
@@ -100,27 +101,33 @@ def multiply(kernels, rows, outputs, inputs, format, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("rows", [1, 4, 8, 16, 32, 64])
-@pytest.mark.parametrize("outputs", [1024, 4096])
-def test_layers_of_ordinary_size_fill_a_gpu(host_kernels, shim, outputs, rows):
-    """An A100 has 108 multiprocessors, and an H100 132. Beyond 16 rows each holds one thread block at a time, so it is
-    also enough if a split twice as fine would need two turns."""
+@pytest.mark.parametrize("outputs", [1024, 4096, 6144])
+def test_layers_of_ordinary_size_fill_a_gpu_in_one_wave(host_kernels, shim, outputs, rows):
+    """An A100 has 108 multiprocessors, and an H100 132. Thread blocks that are twice as many would need two waves."""
     shim.edge_blocks = -1
     for shim.processors in (108, 132):
         shim.widest_product = 0
         assert multiply(host_kernels, rows, outputs, 4096, Format())
-        blocks = shim.widest_product
-        assert blocks >= 0.85 * shim.processors or (rows > 16 and 2 * blocks > shim.processors)
+        assert min(outputs // 16 - 1, shim.processors // 2) < shim.widest_product <= shim.processors
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 16, 17, 64])
 def test_the_products_main_loop_has_no_bank_conflicts(host_kernels, shim, rows):
-    for inputs in (256, 512, 1024, 2048):  # Each gives a team another number of warps.
-        assert multiply(host_kernels, rows, 16, inputs, Format())
-    assert shim.bank_phases > 1000 and shim.bank_conflicts == 0
+    for elem in ("fp4_e2m1", "fp6_e2m3", "fp8_e4m3"):
+        assert multiply(host_kernels, rows, 16, 1024, Format(elem))
+    assert shim.bank_phases > 500 and shim.bank_conflicts == 0
+
+
+@pytest.mark.parametrize("elem", ["fp4_e2m1", "fp6_e2m3", "fp8_e4m3"])
+def test_products_fit_a_gpu_with_little_shared_memory(host_kernels, shim, elem):
+    shim.architecture, shim.edge_blocks, shim.processors = 86, -1, 84
+    for rows, outputs, inputs in itertools.product((1, 8, 9, 16, 17, 64), (16, 1024, 14336), (32, 4096)):
+        shim.widest_product = 0
+        assert multiply(host_kernels, rows, outputs, inputs, Format(elem)) and shim.widest_product
 
 
 def test_sm_75_multiplies_in_the_general_kernel(host_kernels, shim):
-    shim.old_code = 1
+    shim.architecture = 75
     assert [multiply(host_kernels, rows, 16, 64, Format(), torch.float16) for rows in (8, 9)] == [True, False]
     assert self_check.first_fault(host_kernels, torch.device("cpu")) is None and shim.widest_product == 0
 
@@ -158,6 +165,7 @@ def test_bad_arguments_launch_nothing(host_kernels, shim):
         library.mxq_multiply(context, abi.Product(abi.Matrix(packed), rows=1, groups=0)),
         library.mxq_multiply(context, abi.Product(abi.Matrix(packed), rows=3, groups=2)),
         library.mxq_multiply(context, abi.Product(abi.Matrix(packed), rows=1, groups=1, workspace_bytes=16)),
+        library.mxq_multiply(context, abi.Product(abi.Matrix(packed), rows=1, groups=1, tiling=(32, 0, 9, 1))),
         library.mxq_probe(None),
     ]
     assert {library.mxq_error(status) for status in statuses} == {b"invalid argument"}
@@ -220,14 +228,15 @@ FAULTS = {
     "warp barrier": ("tiled_cast.cu", "__syncwarp();\n  pack_piece", "pack_piece", "cast is wrong"),
     "tiled scale": ("tiled_dequantize.cu", "scales[i / 16]", "scales[0]", "dequantize is wrong"),
     "expert": ("linear.cu", "(linear, tile.group,", "(linear, 0,", "experts' product is wrong"),
-    "matrix lanes": ("product.cu", "% 4 * 2 + i % 2;", "% 4 + i % 2 * 4;", "linear is wrong"),
-    "stage barrier": ("product.cu", "finish_copies();\n    __syncthreads();", "finish_copies();", "linear is wrong"),
-    "unfinished copy": ("product.cu", "finish_copies();", "", "linear is wrong"),
-    "rescaling": ("product.cu", "tile[r % 2 * 2] *= ratio, ", "", "is wrong"),
+    "matrix lanes": ("product_kernel.cuh", "% 4 * 2 + i % 2;", "% 4 + i % 2 * 4;", "linear is wrong"),
+    "early refill": ("product_stages.cuh", "lead = (plan.stages - 1) *", "lead = plan.stages *", "is wrong"),
+    "unfinished copy": ("product_stages.cuh", "(plan.stages - 2)", "(plan.stages - 1)", "is wrong"),
+    "rescaling": ("product_kernel.cuh", "tile[r % 2 * 2] *= ratio, ", "", "is wrong"),
+    "early load": ("product_kernel.cuh", "if (p.groups.ends) wait_for_previous_kernel();", "", "must not"),
 }
 OVERRUNS = {
     "cast": ("tiled_cast.cu", "if (chunk + kWarp < end)", "if (chunk < end)"),
-    "product": ("product.cu", "s * kSpan < left;", "s * kSpan <= left;"),
+    "product": ("product_stages.cuh", "left > 0, count", "left >= 0, count"),
 }
 
 
@@ -252,7 +261,7 @@ def test_a_planted_fault_is_caught(host_kernels, tmp_path, name):
 
 @pytest.mark.slow
 def test_a_planted_bank_conflict_is_counted(host_kernels, tmp_path):
-    faulty = cuda_host.backend(planted(tmp_path, "product.cu", "kSliceChunks + 2;", "kSliceChunks + 1 + 3 * kFew;"))
+    faulty = cuda_host.backend(planted(tmp_path, "product_stages.cuh", "row % 2 * 0x50", "row % 2 * 0x10"))
     assert multiply(faulty, 16, 16, 256, Format())
     assert cuda_host.State.in_dll(faulty.library, "shim_state").bank_conflicts > 0
 

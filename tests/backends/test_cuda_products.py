@@ -9,7 +9,7 @@ import torch
 from helpers import Recorder, by_reference, guarded, moved, relative_error
 
 from mxquant import ops, reference
-from mxquant.backends.gpu import GpuKernels
+from mxquant.backends.gpu import GpuKernels, product_record
 from mxquant.formats import BLOCK_SIZES, DENSE_DTYPES, ELEMENTS, Format, Packed
 
 pytestmark = pytest.mark.parametrize("backend", cuda_host.BACKENDS, indirect=True)
@@ -73,7 +73,7 @@ def test_products_of_few_rows_are_exact(backend, device, dtype, rows):
         assert_exact(backend, device, Format(), dtype, rows, outputs, inputs)
 
 
-@pytest.mark.parametrize("rows", [9, 16, 17, 32, 33, 64, 65, 128])
+@pytest.mark.parametrize("rows", [9, 16, 17, 32, 33, 64, 65, 256])
 def test_products_of_many_rows_are_exact(backend, device, rows):
     for dtype, (outputs, inputs) in zip(itertools.cycle(HALVES), [(1, 32), (129, 288), (35, 2336), (520, 544)]):
         assert_exact(backend, device, Format(), dtype, rows, outputs, inputs)
@@ -93,6 +93,57 @@ def test_products_are_exact_for_every_block_size(backend, device, size):
         (Format("fp6_e3m2", size), Format("fp4_e2m1", size, "e4m3", "nearest")), (9, 20)
     ):
         assert_exact(backend, device, format, torch.float16, rows, 19, 800)
+
+
+@pytest.mark.parametrize("rows", [3, 13, 70])
+@pytest.mark.parametrize("format", [NVFP4, Format("fp6_e2m3", 256), Format("int8")], ids=lambda format: format.spec)
+def test_every_tiling_is_exact(backend, device, tensor_cores, format, rows):
+    """The tuples are `abi.Tiling`'s fields. The rows of scales are not aligned."""
+    packed, x = whole_numbers((70, 2400), format), torch.randint(-3, 4, (rows, 2400)).bfloat16()
+    bias = torch.randint(-9, 9, (70,)).bfloat16()
+    expected, weight = (x.double() @ dense(packed).T + bias).bfloat16(), moved(packed, device)
+    tilings = [(16, 1, 2, 1), (32, 2, 2, 2), (48, 1, 4, 3), (128, 1, 2, 5), (32, 1, 3, 10)]
+    for tiling in tilings + [(16, 3, 2, 1)] * (rows <= 16):
+        call, (out, intact) = product_record(weight), guarded(expected + 1000, device)
+        call.tiling = tiling
+        if backend.multiply(call, x.to(device), bias.to(device), out, rows, DENSE_DTYPES.index(x.dtype)):
+            assert torch.equal(out.cpu(), expected) and intact(), tiling
+        else:
+            assert device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0)  # too little shared memory
+
+
+@pytest.mark.parametrize("format", [Format(), NVFP4], ids=lambda format: format.spec)
+def test_products_of_a_slice_of_a_weights_rows(backend, device, format):
+    """Its scales start at any address, and the rows around it hold NaN."""
+    packed, x = whole_numbers((24, 96), format), torch.randint(-3, 4, (9, 96)).bfloat16()
+    for rows in (slice(start, start + 17) for start in range(1, 5)):
+        weight = packed._replace(scale=torch.full_like(packed.scale, 255))
+        weight.scale[rows] = packed.scale[rows]
+        actual = ops.linear(x.to(device), moved(weight, device).rows(rows))
+        assert torch.equal(actual.cpu(), (x.double() @ dense(packed)[rows].T).bfloat16())
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_product_sees_what_the_previous_kernel_wrote(backend, device, rows):
+    """On a GPU it starts before that kernel ends. Each product here shifts its input by one place."""
+    size, rounds = (2048, 200) if device.type == "cuda" else (64, 3)
+    x, shift = torch.randn(rows, size, device=device).bfloat16(), torch.eye(size, device=device).roll(1, 0).bfloat16()
+
+    def run():
+        result = x
+        for _ in range(rounds):
+            weight = ops.cast(shift, Format())
+            result = ops.linear(ops.linear(result, weight), weight)
+        return result
+
+    if device.type == "cuda":  # Only in a graph do the launches follow each other closely enough.
+        run()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = run()
+        graph.replay()
+    else:
+        result = run()
+    assert torch.equal(result, x.roll(2 * rounds, 1))
 
 
 def test_searched_scales_are_multiplied_as_any_others(backend, device):
@@ -191,7 +242,7 @@ def test_larger_products_are_left_to_torch(backend, device):
     packed = ops.cast(torch.ones(4, 32, device=device), Format())
     for dtype, rows, activations in (
         (torch.float32, 9, None),
-        (torch.bfloat16, 129, None),
+        (torch.bfloat16, 257, None),
         (torch.bfloat16, 1, Format()),
     ):
         x, out = (torch.full((rows, width), 7.0, dtype=dtype, device=device) for width in (32, 4))

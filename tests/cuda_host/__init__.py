@@ -50,7 +50,7 @@ class State(ctypes.Structure):
         ("stream", ctypes.c_void_p),
         *(
             (name, ctypes.c_int32)
-            for name in ("device", "next_error", "skip", "edge_blocks", "processors", "fault", "old_code")
+            for name in ("device", "next_error", "skip", "edge_blocks", "processors", "fault", "architecture")
         ),
     )
 

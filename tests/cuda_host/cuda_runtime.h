@@ -43,14 +43,27 @@ enum cudaError_t : int32_t {
 };
 using cudaStream_t = struct CUstream_st*;
 struct cudaFuncAttributes {
-  int ptxVersion, maxDynamicSharedSizeBytes;
+  int ptxVersion;
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+};
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  union {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  uint32_t numAttrs;
 };
 
 const char* cudaGetErrorString(cudaError_t error);
@@ -75,12 +88,18 @@ void warp_barrier(int site);
 void block_barrier();
 
 // An allocation of exactly the launch's size, which each thread block finds full of NaN.
-uint4* dynamic_shared();
-// Notes a lane's access to shared memory for the count of bank conflicts. All lanes of the warp must make it.
-uint4* banked(const uint4* address);
-// The destination is NaN until this thread finishes its copies, so a read that comes too early or too late shows.
-void start_copy(uint4* to, uint4 value);
-void finish_copies();
+char* dynamic_shared();
+// Notes a lane's load from shared memory for the count of bank conflicts. All lanes of the warp must make it.
+void note_banks(uint32_t offset, int bytes);
+// Copies `wanted` of `bytes`, and zeros the rest. The destination is NaN until this thread waits for the copy's group,
+// so a read that comes too early or too late shows.
+void start_copy(uint32_t offset, const void* from, int bytes, int wanted);
+void commit_copies();
+void wait_for_copies(size_t pending);
+
+// Set in a launch that may overlap the previous kernel, until the running thread waits for that kernel.
+extern bool is_early;
+void wait_for_previous_kernel();
 
 // A lane's four values of two rows of A, and of one row of B.
 struct Quarters {
@@ -90,6 +109,7 @@ void mma(const Quarters& quarters, float (&sums)[4]);
 
 inline void* checked(const void* address, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes) fault(cudaErrorMisalignedAddress);
+  if (is_early) fault(cudaErrorLaunchFailure);
   return const_cast<void*>(address);
 }
 

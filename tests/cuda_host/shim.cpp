@@ -25,7 +25,7 @@ struct ShimState {
   int64_t operations;      // launches and memsets so far
   int64_t on_target;       // those of them that were on `stream` and `device`
   int64_t widest_product;  // the most thread blocks in a launch with dynamic shared memory
-  int64_t bank_phases;     // 16-byte accesses to dynamic shared memory, counted by quarters of a warp
+  int64_t bank_phases;     // the passes that loads from dynamic shared memory needed at least
   int64_t bank_conflicts;  // the extra passes that those took
   void* stream;            //
   int32_t device;          //
@@ -34,7 +34,7 @@ struct ShimState {
   int32_t edge_blocks;     // if set, only so many thread blocks run at each end of a grid; if negative, none
   int32_t processors;      // the GPU's multiprocessors, if not kProcessors
   int32_t fault;           // the error of a kernel that faulted, which all later calls return, as on a GPU
-  int32_t old_code;        // if set, the kernels seem to be sm_75's
+  int32_t architecture;    // 75, or 86 for a GPU with little shared memory and no overlap of kernels; 0 stands for 90
 };
 
 extern "C" {
@@ -47,46 +47,68 @@ __attribute__((visibility("default"))) int32_t shim_forget_kernels();
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace shim {
+
+bool is_early;
+
 namespace {
 
 constexpr int kDevices = 2, kMaxThreads = 1024, kWarp = 32;
 // Few, so that small products split their inputs and larger ones do not.
 constexpr int kProcessors = 8;
-// What a kernel may use without asking, and the least that any GPU from sm_80 on allows.
-constexpr int kDefaultShared = 48 << 10, kMostShared = 99 << 10;
+// What a kernel may use without asking.
+constexpr int kDefaultShared = 48 << 10;
 // The odd size keeps the tops of the stacks in different cache sets.
 constexpr size_t kStackBytes = (128 << 10) + 1088;
 
 // What a thread has stopped at, if not the site of a warp barrier.
 constexpr int kDone = -1, kBlockBarrier = -2;
 
+struct Copy {
+  char* to;
+  int bytes;
+  char value[16];
+  size_t group;
+};
+
+// A warp's load from shared memory, in units of its size.
+struct Access {
+  int bytes;
+  std::array<uint32_t, kWarp> units;
+};
+
 struct Fiber {
   void* resume[5];
   const void* stack;
   size_t stack_bytes;
-  bool started;
+  bool started, is_early;
   int stop;
   size_t accesses;  // how many of its warp's it has made
-  std::vector<std::pair<uint4*, uint4>> copies;
+  size_t groups;    // of copies, committed so far
+  std::vector<Copy> copies;
 };
 
 struct Warp {
   alignas(16) char buffers[2][kWarp * kGatherBytes];
   int turn;
-  std::vector<std::array<uintptr_t, kWarp>> accesses;  // the chunks of shared memory since its last barrier
+  std::vector<Access> accesses;  // since its last barrier
 };
 
 std::mutex mutex;
 thread_local int current_device;
 Fiber scheduler, fibers[kMaxThreads];
 Warp warps[kMaxThreads / kWarp];
+std::vector<uint4> shared_memory;
+bool overlaps;
 void (*thread_function)(void*);
 void* thread_state;
 cudaError_t launch_error;
 std::map<std::pair<int, const void*>, int> allowed_shared;  // by device and kernel
 std::set<const void*> launched;
-std::vector<uint4> shared_memory;
 constexpr uint4 kPoison = {~0u, ~0u, ~0u, ~0u};
+
+int architecture() { return shim_state.architecture ? shim_state.architecture : 90; }
+int most_shared() { return (architecture() == 90 ? 227 : 99) << 10; }
+Fiber& own_fiber() { return fibers[threadIdx.x]; }
 
 void leaving([[maybe_unused]] void** saved, [[maybe_unused]] const Fiber& to) {
 #ifdef __SANITIZE_ADDRESS__
@@ -116,15 +138,16 @@ __attribute__((noinline, no_sanitize_address)) void switch_to(Fiber& from, Fiber
 }
 
 void stop_at(int stop) {
-  Fiber& fiber = fibers[threadIdx.x];
+  Fiber& fiber = own_fiber();
   fiber.stop = stop;
   switch_to(fiber, scheduler);
 }
 
 void fiber_main() {
-  arrived(nullptr, fibers[threadIdx.x]);
+  arrived(nullptr, own_fiber());
   while (true) {
-    fibers[threadIdx.x].copies.clear();
+    own_fiber().copies.clear();
+    is_early = own_fiber().is_early = overlaps;
     thread_function(thread_state);
     stop_at(kDone);
   }
@@ -144,19 +167,20 @@ void start(Fiber& fiber) {
   switch_to(scheduler, fiber, &context);
 }
 
-// Shared memory serves 16-byte accesses for 8 lanes at a time. A row of its banks holds 8 chunks, and different chunks
-// in one column take a pass each.
+// Shared memory serves 128 bytes in a pass, one row of its banks. Different units in one column take a pass each.
 void count_conflicts(int warp) {
-  for (auto& chunks : warps[warp].accesses) {
-    for (auto first = chunks.begin(); first != chunks.end(); first += 8) {
-      std::sort(first, first + 8);
-      int in_column[8] = {};
-      std::for_each(first, std::unique(first, first + 8), [&](uintptr_t chunk) { ++in_column[chunk % 8]; });
-      ++shim_state.bank_phases, shim_state.bank_conflicts += *std::max_element(in_column, in_column + 8) - 1;
+  auto& accesses = warps[warp].accesses;
+  for (auto& [bytes, units] : accesses) {
+    const int columns = 128 / bytes;
+    for (auto first = units.begin(); first != units.end(); first += columns) {
+      std::sort(first, first + columns);
+      int passes[kWarp] = {};
+      std::for_each(first, std::unique(first, first + columns), [&](uint32_t unit) { ++passes[unit % columns]; });
+      ++shim_state.bank_phases, shim_state.bank_conflicts += *std::max_element(passes, passes + columns) - 1;
     }
   }
-  for (int i = 0; i < kWarp && !warps[warp].accesses.empty(); ++i) fibers[warp * kWarp + i].accesses = 0;
-  warps[warp].accesses.clear();
+  for (int i = 0; i < kWarp && !accesses.empty(); ++i) fibers[warp * kWarp + i].accesses = 0;
+  accesses.clear();
 }
 
 // Runs a warp up to a block barrier or its end, and says which.
@@ -164,7 +188,8 @@ int run_warp(int warp, bool falling) {
   while (true) {
     for (int i = 0; i < kWarp && !launch_error; ++i) {
       threadIdx.x = warp * kWarp + (falling ? kWarp - 1 - i : i);
-      Fiber& fiber = fibers[threadIdx.x];
+      Fiber& fiber = own_fiber();
+      is_early = fiber.is_early;
       fiber.started ? switch_to(scheduler, fiber) : start(fiber);
     }
     count_conflicts(warp);
@@ -210,15 +235,16 @@ cudaError_t queue(cudaStream_t stream) {
 
 cudaError_t describe(const void* kernel, bool is_probe, cudaFuncAttributes& attributes) {
   const std::lock_guard<std::mutex> lock(mutex);
-  attributes = {shim_state.old_code ? 75 : 80, shared_limit(kernel)};
+  attributes = {90};
   // A planted error is for a launch, unless this kernel is the probe, which has no parameters.
   return is_probe ? planted_error() : cudaSuccess;
 }
 
 cudaError_t allow_shared(const void* kernel, int bytes) {
   const std::lock_guard<std::mutex> lock(mutex);
-  if (bytes > kMostShared) return cudaErrorInvalidConfiguration;
-  shared_limit(kernel) = bytes;
+  if (bytes > most_shared()) return cudaErrorInvalidConfiguration;
+  // Tests change the architecture, and the library asks only once.
+  shared_limit(kernel) = bytes == most_shared() ? INT32_MAX : bytes;
   return cudaSuccess;
 }
 
@@ -228,14 +254,16 @@ cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, void (*thr
   gridDim = config.gridDim, blockDim = config.blockDim;
   if (gridDim.x == 0 || gridDim.x > INT32_MAX || blockDim.x == 0 || blockDim.x > kMaxThreads || blockDim.x % kWarp ||
       gridDim.y - 1 >= 65535 || gridDim.z - 1 >= 65535 || blockDim.y * blockDim.z != 1 ||
-      config.dynamicSmemBytes > size_t(shared_limit(kernel))) {
+      config.dynamicSmemBytes > size_t(std::min(shared_limit(kernel), most_shared())) ||
+      (config.numAttrs && architecture() < 90)) {
     return cudaErrorInvalidConfiguration;
   }
-  const int64_t blocks = int64_t(gridDim.x) * gridDim.y * gridDim.z;
-  if (config.dynamicSmemBytes) shim_state.widest_product = std::max(shim_state.widest_product, blocks);
+  const int64_t count = int64_t(gridDim.x) * gridDim.y * gridDim.z;
+  if (config.dynamicSmemBytes) shim_state.widest_product = std::max(shim_state.widest_product, count);
   launched.insert(kernel);
   if (shim_state.edge_blocks < 0) return cudaSuccess;
   shared_memory = std::vector<uint4>(config.dynamicSmemBytes / sizeof(uint4));
+  overlaps = config.numAttrs && config.attrs->val.programmaticStreamSerializationAllowed;
   thread_function = thread, thread_state = state, launch_error = cudaSuccess;
   // A GPU keeps subnormals whatever the calling thread does.
   fenv_t environment;
@@ -270,25 +298,34 @@ void* warp_buffer() {
 
 void warp_barrier(int site) { stop_at(site); }
 void block_barrier() { stop_at(kBlockBarrier); }
+void wait_for_previous_kernel() { is_early = own_fiber().is_early = false; }
 
-uint4* dynamic_shared() { return shared_memory.data(); }
+char* dynamic_shared() { return reinterpret_cast<char*>(shared_memory.data()); }
 
-uint4* banked(const uint4* address) {
+void note_banks(uint32_t offset, int bytes) {
   auto& accesses = warps[threadIdx.x / kWarp].accesses;
-  const size_t index = fibers[threadIdx.x].accesses++;
-  if (index == accesses.size()) accesses.emplace_back();
-  accesses[index][threadIdx.x % kWarp] = reinterpret_cast<uintptr_t>(address) / sizeof(uint4);
-  return const_cast<uint4*>(address);
+  const size_t index = own_fiber().accesses++;
+  if (index == accesses.size()) accesses.push_back({bytes});
+  accesses[index].units[threadIdx.x % kWarp] = offset / bytes;
 }
 
-void start_copy(uint4* to, uint4 value) {
-  *to = kPoison;
-  fibers[threadIdx.x].copies.emplace_back(to, value);
+void start_copy(uint32_t offset, const void* from, int bytes, int wanted) {
+  if (offset + bytes > shared_memory.size() * sizeof(uint4)) fault(cudaErrorLaunchFailure);
+  Copy copy = {static_cast<char*>(checked(dynamic_shared() + offset, bytes)), bytes, {}, own_fiber().groups};
+  if (wanted) memcpy(copy.value, checked(from, bytes), wanted);
+  memcpy(copy.to, &kPoison, bytes);
+  own_fiber().copies.push_back(copy);
 }
 
-void finish_copies() {
-  for (const auto& [to, value] : fibers[threadIdx.x].copies) *to = value;
-  fibers[threadIdx.x].copies.clear();
+void commit_copies() { ++own_fiber().groups; }
+
+void wait_for_copies(size_t pending) {
+  auto& copies = own_fiber().copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group + pending < own_fiber().groups; ++copy) {
+    memcpy(copy->to, copy->value, copy->bytes);
+  }
+  copies.erase(copies.begin(), copy);
 }
 
 void mma(const Quarters& quarters, float (&sums)[4]) {
@@ -325,7 +362,8 @@ const char* cudaGetErrorString(cudaError_t error) {
     case cudaErrorMisalignedAddress:
       return "misaligned address";
     case cudaErrorLaunchFailure:
-      return "the threads of a warp or block did not all reach the same shuffle or barrier";
+      return "the threads of a warp or block did not all reach the same shuffle or barrier, or one accessed memory "
+             "that it must not";
     default:
       return "unrecognized error code";
   }
@@ -342,8 +380,11 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  *value = shim_state.processors ? shim_state.processors : shim::kProcessors;
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  if (device < 0 || device >= shim::kDevices) return cudaErrorInvalidDevice;
+  const int processors = shim_state.processors ? shim_state.processors : shim::kProcessors;
+  const int values[] = {processors, shim::architecture() / 10, shim::most_shared()};
+  *value = values[attribute];
   return cudaSuccess;
 }
 
