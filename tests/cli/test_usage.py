@@ -71,6 +71,15 @@ def test_sentence_transformers_stays_packed(hf, oracle, tmp_path, capsys):
     assert packed(model) and torch.cosine_similarity(*embeddings).min() > 0.999
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--elem-dtype", "mxfp8", "--dtype", "bfloat16"]])
+def test_sentence_transformers_opens_compressed_tensors(hf, oracle, tmp_path, capsys, options):
+    load, folder = oracle("sentence_transformers").SentenceTransformer, encoder_folder("bert", tmp_path / "dense")
+    quantize(capsys, folder, tmp_path / "out", "--format", "compressed-tensors", *options)
+    embeddings = [load(str(each)).encode(["w3 w4 w5"], convert_to_tensor=True) for each in (folder, tmp_path / "out")]
+    assert torch.cosine_similarity(*embeddings).min() > 0.99
+
+
 def language_model(folder):
     tiny().save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)

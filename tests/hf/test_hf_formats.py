@@ -1,6 +1,7 @@
 """hf.save against stock transformers, and hf.load against the other tools' own writers."""
 
 import copy
+import functools
 import json
 import os
 import subprocess
@@ -12,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import contents, edit_json, example, logits, packed, snapshot, tiny
 
-from mxquant import Float8Config, MXConfig, MXTensor, dequantize_, quantize_
+from mxquant import Float8Config, MXConfig, MXTensor, dequantize_, gptq_, quantize_
 
 CT = "compressed-tensors"
 NVFP4 = MXConfig(round_scales_to_power_of_2=False)
@@ -34,6 +35,7 @@ CASES = {
     "nvfp4": ({}, [NVFP4], None, CT),
     "nvfp4-float32": ({"dtype": torch.float32}, [NVFP4], None, CT),
     "w4a4": ({}, [MXConfig(activation_dtype="fp4_e2m1")], None, CT),
+    "w4a4-calibrated": ({}, [MXConfig(elem_dtype="nvfp4", activation_dtype="nvfp4")], None, CT),
     "w4a8": ({}, [MXConfig(activation_dtype="fp8_e4m3")], None, CT),
     "fp8-row": ({"intermediate_size": 72}, [Float8Config()], None, CT),
     "fp8-tensor": ({"dtype": torch.float32}, [Float8Config(granularity="tensor")], None, CT),
@@ -77,6 +79,8 @@ def saved(hf, oracle, tmp_path_factory):
     for name, (arguments, steps, format, _) in CASES.items():
         models[name] = model = tiny(**arguments)
         quantize = oracle("torchao.quantization").quantize_ if name.endswith("torchao") else quantize_
+        if name.endswith("calibrated"):
+            quantize = functools.partial(gptq_, batches=[torch.randint(96, (4, 48))])
         for step in steps:
             quantize(model, *step if isinstance(step, tuple) else [step])
         hf.save(model, root / name, format)
@@ -131,7 +135,7 @@ def test_stock_transformers_reads_exports(saved, stock, case):
         torch.testing.assert_close(result["state"][name], weight.dequantize(), rtol=0 if exact else 2**-6, atol=0)
     if any(weight.activations for weight in packed(model).values()):
         # Rounded activations amplify the last bits of bfloat16, so this shows only that the reader rounds them too.
-        assert error(result["logits"], logits(model)) < (0.3 if case == "w4a4" else 0.1)
+        assert error(result["logits"], logits(model)) < (0.3 if case.startswith("w4a4") else 0.1)
         assert not torch.equal(result["logits"], stock["fp8-row" if case == "fp8-dynamic" else "mxfp4"]["logits"])
     elif exact:
         dense = copy.deepcopy(model)
@@ -159,7 +163,7 @@ def test_a_quantized_embedding_stays_tied(hf, saved):
     ("case", "format", "reason"),
     [
         ("own-block-64", CT, "does not support MXFP4 in blocks of 64"),
-        ("own-ragged", CT, "whole blocks.*down_proj.weight has rows of 72"),
+        ("own-ragged", CT, "whole blocks.*down_proj.weight has rows of 72; pass skip='mlp.down_proj'"),
         ("own-conv1d", CT, "nn.Linear layers.*c_attn"),
         ("own-gpt-oss", "gpt-oss", "experts and nothing else.*q_proj"),
         ("mxfp4", "gpt-oss", "this is llama"),

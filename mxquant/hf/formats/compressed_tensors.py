@@ -238,7 +238,11 @@ def schemes_of(name: str, tensor: MXTensor) -> Schemes:
     if tensor.dim() != 2 or tensor.axis != 1 or not name.endswith(".weight"):
         raise ValueError(f"it holds the weights of nn.Linear layers, and {name} is not one")
     if tensor.shape[1] % format.block_size and not format.row_scaled:
-        raise ValueError(f"it needs whole blocks, and {name} has rows of {tensor.shape[1]}")
+        within_block = re.split(r"\.\d+\.", name.removesuffix(".weight"))[-1]
+        raise ValueError(
+            f"it needs whole blocks, and {name} has rows of {tensor.shape[1]}; "
+            f"pass skip={within_block!r} to leave such layers dense"
+        )
     if tensor.activations is None:
         return weights, None
     plain = dataclasses.replace(tensor.activations, hadamard=False, fixed_scale=None)

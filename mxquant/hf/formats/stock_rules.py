@@ -93,9 +93,13 @@ def must_dequantize(model: Any, state: dict[str, Tensor], readers: list[Reader],
     packed = {name.removesuffix(".weight"): tensor for name, tensor in state.items() if isinstance(tensor, MXTensor)}
     dtypes = {weight.dtype for weight in packed.values() if not weight.format.row_scaled}
     narrow = {name for name, weight in packed.items() if weight.format.element.bits < 8}
+    can_dequantize = len(groups) == 1 and not groups[0]["input_activations"]
+    # sentence-transformers calls `forward` itself, and `generate` calls an encoder alone. Both miss the reader's hook.
+    if can_dequantize and (not model.can_generate() or model.config.is_encoder_decoder):
+        return True
     if dtypes <= {torch.bfloat16} and (not narrow or all(_initializes_without(each, narrow) for each in readers)):
         return False
-    if len(groups) > 1 or groups[0]["input_activations"]:
+    if not can_dequantize:
         raise ValueError(
             f"transformers runs a {type(model).__name__} in {model.dtype} only with one weight-only scheme"
         )
