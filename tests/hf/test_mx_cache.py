@@ -143,6 +143,12 @@ def test_hybrid_models(hf, build, family, changes):
     assert torch.equal(got, model.generate(IDS[:1, :5], **options)) and cache.nbytes > 0
 
 
+def test_a_pickle_holds_only_the_tokens(hf, build, fused):
+    model = fused(build())
+    model(IDS[:, :200], cache=(cache := hf.MXCache(model.config, "mxint8")))
+    assert len(pickle.dumps(cache)) < cache.nbytes
+
+
 def test_gradients_reach_the_new_keys(hf, build):
     model, gradients = build(), []
     for cache in None, hf.MXCache(model.config, "mxint8"):
@@ -160,6 +166,13 @@ def test_bad_arguments(hf, build, oracle):
         hf.MXCache(model, "mxint8")
     with pytest.raises(ValueError, match="decoder-only"):
         hf.MXCache(oracle("transformers").T5Config())
+
+
+@pytest.mark.parametrize(("size", "key_heads"), [(512, 1), (96, 6), (40, 3)])
+def test_head_sizes_and_groups(build, fused, size, key_heads, backend, oracle):
+    twin = build(head_dim=size, num_key_value_heads=key_heads, num_hidden_layers=1)
+    got = feed(fused(twin), oracle("transformers").DynamicCache(), [70, 1, 2, 5])
+    assert relative_error(got, twin(IDS[:, :78]).logits) < 2e-4
 
 
 def test_a_float32_cache_takes_16_bits_until_other_code_uses_it(build, fused, oracle):

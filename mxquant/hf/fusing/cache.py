@@ -66,7 +66,7 @@ class KVCache:
         shared: Collection[int] = (),
     ) -> None:
         self.records = (abi.Cache * (max(shapes, default=0) + 1))()  # by the layer's index
-        self._dtype, self._is_kept = dtype, cache is not None
+        self._dtype = dtype
         layers = {} if cache is None else _layers(cache, shapes)
         self.position = next(iter(layers.values())).get_seq_length() if layers else 0
         indices = defaultdict(list)
@@ -83,7 +83,7 @@ class KVCache:
         """Make `records` describe buffers with room for `tokens` more."""
         if self.position + tokens > self._limit:
             for group in self._groups:
-                group.reserve(self.position, tokens, self._is_kept)
+                group.reserve(self.position, tokens)
                 group.describe(self.records)
             self._limit = min((group.limit for group in self._groups), default=-1)
 
@@ -93,7 +93,7 @@ class KVCache:
 
     def commit(self) -> None:
         """Give the cache all tokens so far."""
-        for group in self._groups if self._is_kept else ():
+        for group in self._groups:
             group.commit(self.position, self._dtype)
         self._limit = -1
 
@@ -103,6 +103,7 @@ class _Group:
 
     def __init__(self, layout: _Layout, layers: dict[int, Any], sequences: int, position: int) -> None:
         self.layout, self.layers, self.sequences = layout, layers, sequences
+        self.is_kept = None not in layers.values()
         held = [vars(layer)[name] for layer in layers.values() if layer is not None for name in ("keys", "values")]
         cached = [t for t in held if t is not None and t.numel()]
         length, (width, dtype) = cached[0].shape[-2] if cached else 0, layout.row
@@ -125,10 +126,10 @@ class _Group:
     def limit(self) -> int:
         return self.first + self.data.shape[3] if isinstance(self.data, Tensor) else -1
 
-    def reserve(self, position: int, tokens: int, is_kept: bool) -> None:
+    def reserve(self, position: int, tokens: int) -> None:
         if position + tokens > self.limit:
             needed = position + tokens - self._start(position)
-            self._move(position, needed + (self._spare(needed) if is_kept else 0), len(self.layers) if is_kept else 1)
+            self._move(position, needed + (self._spare(needed) if self.is_kept else 0))
 
     def describe(self, records: Any) -> None:
         data, format = self.data, CACHE_FORMATS.index(self.layout.format)
@@ -138,11 +139,11 @@ class _Group:
             records[index] = abi.Cache(keys, keys + pitch, self.first, capacity, format)
 
     def commit(self, position: int, dtype: torch.dtype) -> None:
-        if not isinstance(self.data, Tensor):
+        if not self.is_kept or not isinstance(self.data, Tensor):
             return
         length, layout = position - self._start(position), self.layout
         if self.data.shape[3] - length > self._spare(length) * 5 // 4:  # as after a prompt that outgrew the window
-            self._move(position, length + self._spare(length), len(self.layers))
+            self._move(position, length + self._spare(length))
         skipped = position - length - self.first
         views = self.data[:, :, :, skipped : skipped + length].unbind()
         format = layout.format if layout.is_packed else None
@@ -164,10 +165,13 @@ class _Group:
         """Spare capacity in proportion to the tokens keeps the cost of copying in proportion too."""
         return tokens // 5 if self.layout.format in MX_FORMATS else max(tokens // 8, 64 // self.sequences)
 
-    def _move(self, position: int, capacity: int, layers: int) -> None:
+    def _move(self, position: int, capacity: int) -> None:
+        layers = len(self.layers) if self.is_kept else 1
         start, (width, dtype) = self._start(position), self.layout.row
         data = torch.empty(2 * layers, self.sequences, self.layout.heads, capacity, width, dtype=dtype, device="cpu")
         prefer_huge_pages(data)
+        if self.is_kept:  # A saved view brings its whole buffer, which must not hold what was in this memory before.
+            data[:, :, :, position - start :] = 0
         kept, places = slice(start - self.first, position - self.first), data[:, :, :, : position - start]
         copies = [(places, self.data)] if isinstance(self.data, Tensor) else zip(places, self.data, strict=False)
         for place, rows in copies:

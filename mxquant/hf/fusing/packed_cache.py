@@ -128,7 +128,9 @@ class PackedLayer(cache_utils.DynamicLayer):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return new_packed_layer, (self.plain_class,), vars(self)
+        # pickle would write the buffer that all layers share once for each view of it.
+        rows = {name: x.clone() for name in ("keys", "values") if (x := vars(self)[name]) is not None}
+        return new_packed_layer, (self.plain_class,), vars(self) | rows
 
 
 @functools.cache
