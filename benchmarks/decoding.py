@@ -213,6 +213,11 @@ class Measurements:
             yield f"MXINT8, prompt lookup over plain, {case}", rates["lookup"] / rates["plain"], {}
 
 
+def cell_for(rates: Rates) -> str:
+    figures = "/".join(f"{float(f'{rate:.3g}'):g}" for name, rate in rates.items() if name != LIMIT)
+    return figures + (f" ({rates['mxquant'] / rates[LIMIT]:.2f})" if LIMIT in rates else "")
+
+
 @torch.inference_mode()
 def main(options: argparse.Namespace) -> None:
     peers: dict[str, LlamaBench] = {}
@@ -225,7 +230,7 @@ def main(options: argparse.Namespace) -> None:
         for part in (part for part in PARTS if part in options.parts):
             if part != "batches" or files.source == MODELS[1] or options.models is not MODELS:
                 for case, ours, rates in getattr(measurements, part)():
-                    results[case][files.name] = {"mxquant": ours, **rates}
+                    results[case][files.name] = {"mxquant": ours} | {n: rates[n] for n in others if n in rates}
                     pairs = ((rates[name], ours / rates[name]) if name in rates else ("", "") for name in others)
                     yield [case, ours, *(cell for pair in pairs for cell in pair)]
 
@@ -233,6 +238,9 @@ def main(options: argparse.Namespace) -> None:
         for files in (Files(source, options.files or Path(scratch)) for source in options.models):
             header = [f"{files.name}, tokens/s", "mxquant", *(cell for name in others for cell in (name, "ratio"))]
             print_table(header, rows(files))
+    names = [Path(source).name for source in options.models]
+    cells = ([case, *(cell_for(row.get(name, {})) for name in names)] for case, row in results.items())
+    print_table(["/".join(["mxquant", *peers]) + f" (share of the {LIMIT})", *names], cells)
     if options.chart:
         from _chart import draw
 
