@@ -21,6 +21,7 @@ from mxquant.formats import Format, Packed
 DAMPING = 0.15  # as a share of the Hessian's mean diagonal
 DAMPING_ROWS = 16384  # Beyond this many rows, that share falls with the square root of their number.
 DAMPING_PER_INPUT = 0.5  # extra damping, times inputs / rows, since few rows give a noisy Hessian
+RESIDUAL_ROWS = 4  # With fewer rows for each input, a residual is corrected only in part, since the fit is noisy.
 REFINEMENTS = 2
 STAGES = 8  # With `Fisher.couplings`, a matrix's outputs are rounded in this many stages.
 
@@ -51,7 +52,8 @@ class Solver:
         except torch.linalg.LinAlgError:
             self.problem = "its Hessian could not be factored"
         self.drift = None if statistics.drift is None else statistics.drift / mean
-        self.residual_drift = None if statistics.residual_drift is None else statistics.residual_drift / mean
+        trust = min(1, statistics.rows / (RESIDUAL_ROWS * len(hessian)))
+        self.residual_drift = None if statistics.residual_drift is None else statistics.residual_drift * (trust / mean)
 
     def solve(self, weights: list[Tensor], outs: list[Packed], couplings: Sequence[list[Tensor]] = ()) -> None:
         """Overwrite `outs`, the plain roundings of [outputs, ..., inputs] `weights`. Tensor and row scales are kept.

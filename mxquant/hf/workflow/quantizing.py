@@ -183,9 +183,8 @@ def run(source: SourceModel, options: FormatOptions, calibration: Calibration, t
     if calibration.gptq and not calibration.distill:
         model, weights = _calibrated(source, recipe_for, calibration, text)
     if model is None:
-        model = source.rounded(recipe_for, options.config if options.names_formats else FqnToConfig({})).to(
-            source.device
-        )
+        named = options.config if options.names_formats else FqnToConfig({})
+        model = source.rounded(recipe_for, named).to(source.device)
         weights = model.hf_quantizer.summary
     needs_scales = format == "compressed-tensors" or calibration.distill  # gptq_ has fixed them, if it ran.
     if needs_scales and not source.checkpoint.is_packed and any(map(lacks_input_scale, model.parameters())):
