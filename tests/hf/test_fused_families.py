@@ -141,3 +141,15 @@ def test_fused_and_unfused_calls_share_a_recurrent_cache(pair):
         output = each(piece, cache=cache)
         cache = output.cache
     assert relative_error(output.logits, twin(ids).logits[:, -1:]) < 5e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_deep_model_that_amplifies_rounding_is_fused(hf, dtype):
+    model = dense_model("Qwen3", dtype, num_hidden_layers=24)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.data *= 24
+    quantize_(model, MXConfig())
+    twin, summary = copy.deepcopy(model), hf.fuse_(model)
+    assert summary.layers == 24, summary
+    assert relative_error(logits(model, [10]), logits(twin, [10])) > (2e-3 if dtype == torch.float32 else 0.15)
+    assert not summary.unfused_calls

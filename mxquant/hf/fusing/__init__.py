@@ -6,11 +6,12 @@
 """
 
 import collections
+import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from mxquant._pickling import picklable
@@ -28,6 +29,9 @@ __all__ = ["fuse_"]
 # The largest median error of a token's hidden state in the self-check. The kernels keep float32 between ops where a
 # half-precision model rounds, and quantized activations turn any difference into whole rounding steps.
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 2e-3, 0.15
+# A larger error passes if it is at most this many times the effect of rounding noise in each layer's input.
+_NOISE_MARGIN = 2
+_KERNEL_ROUNDING = 2**-13  # the noise for float32, whose activations and KV cache the kernels round to 16 bits
 
 
 @picklable
@@ -105,21 +109,34 @@ def fuse_(model: nn.Module) -> FuseSummary:
 
 
 def _self_check(decoder: Any, forward: FusedForward) -> None:
-    """Compare both forwards on a padded batch of prompts, and then on a token that follows from the cache."""
+    """Compare both forwards on a padded batch. The kernels read its last token separately, through the cache."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(decoder.config.vocab_size, (2, 10), generator=generator, device="cpu")
     mask = torch.arange(10, device="cpu") >= torch.tensor([[0], [3]], device="cpu")
 
-    def hidden_states(run: Any) -> list[torch.Tensor]:
-        prompt = run(input_ids=ids[:, :-1], attention_mask=mask[:, :-1], use_cache=True)
-        step = run(input_ids=ids[:, -1:], attention_mask=mask, cache=prompt.cache)
-        return [prompt.last_hidden_state[mask[:, :-1]], step.last_hidden_state[:, 0]]
+    def own_forward() -> Tensor:
+        return decoder.forward(input_ids=ids, attention_mask=mask, use_cache=True).last_hidden_state
 
-    with evaluating(decoder):
-        fused, own = hidden_states(forward.run), hidden_states(decoder.forward)
-    exact = own[0].dtype == torch.float32 and not forward.programs.load(decoder).interface.rounds_activations
-    for got, wanted in zip(fused, own, strict=True):
-        # The median, since a near tie in a router can send a token to another expert.
-        error = ((got.float() - wanted).norm(dim=-1) / wanted.float().norm(dim=-1)).median()
-        if not error <= (_EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE):
-            raise Unfusable(f"the kernels differ from the model's own forward by {error:.1%}")
+    def error(got: Tensor) -> float:
+        """Medians ignore the few tokens that a near tie in a router sends to another expert."""
+        errors = (got.float() - wanted).norm(dim=-1) / wanted.float().norm(dim=-1)
+        return torch.maximum(errors[:, :-1][mask[:, :-1]].median(), errors[:, -1].median()).item()
+
+    def add_noise(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        size = max(torch.finfo(wanted.dtype).eps, _KERNEL_ROUNDING)
+        noise = size * torch.randn(args[0].shape, generator=generator, dtype=torch.float32, device="cpu")
+        return (args[0] * (1 + noise)).to(args[0].dtype), *args[1:]
+
+    with evaluating(decoder), contextlib.ExitStack() as hooks:
+        prompt = forward.run(input_ids=ids[:, :-1], attention_mask=mask[:, :-1], use_cache=True)
+        step = forward.run(input_ids=ids[:, -1:], attention_mask=mask, cache=prompt.cache)
+        wanted = own_forward()
+        difference = error(torch.cat([prompt.last_hidden_state, step.last_hidden_state], 1))
+        exact = wanted.dtype == torch.float32 and not forward.programs.load(decoder).interface.rounds_activations
+        if difference <= (_EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE):
+            return
+        # A deep model with sharp attention amplifies rounding errors, and then its own forward is as sensitive.
+        for layer in decoder.layers:
+            hooks.enter_context(layer.register_forward_pre_hook(add_noise))
+        if not difference <= _NOISE_MARGIN * error(own_forward()):
+            raise Unfusable(f"the kernels differ from the model's own forward by {difference:.1%}")
