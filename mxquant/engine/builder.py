@@ -48,7 +48,7 @@ class Builder:
         self._ops: list[abi.Op] = []
         self._widths: list[int] = []
         self._inputs: list[int] = []
-        self._weights = self._stateful = 0
+        self._multiply_adds = self._stateful_ops = 0
 
     def input(self, width: int) -> Buffer:
         """A buffer that the caller fills before each run."""
@@ -74,8 +74,8 @@ class Builder:
         fields = *operands, tuple(sizes), tuple(factors), tuple(values), records, len(matrices), state or 0
         self._ops.append(abi.Op(name.encode(), *fields))
         if state is not None and (name != "attention" or inputs[1]):  # Without keys, attention only reads its cache.
-            self._stateful = len(self._ops)
-        self._weights += sum(matrix.shape[-2] * matrix.shape[-1] for matrix in matrices)
+            self._stateful_ops = len(self._ops)
+        self._multiply_adds += sum(matrix.shape[-2] * matrix.shape[-1] for matrix in matrices)
         return written
 
     def finish(self, output: Buffer) -> tuple[Program, list[torch.UntypedStorage]]:
@@ -83,7 +83,8 @@ class Builder:
         slots, widths = self._assign_slots(output)
         held, self._held = self._held, []
         ops = (abi.Op * len(self._ops))(*self._ops)
-        return Program(ops, slots, widths, output, self._weights, self._stateful, list(map(weakref.ref, held))), held
+        storages = list(map(weakref.ref, held))
+        return Program(ops, slots, widths, output, self._multiply_adds, self._stateful_ops, storages), held
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, stack: int = 0, transposed: bool = False) -> Matrix:
         """A weight of shape [outputs, inputs], or if `transposed` [inputs, outputs]; or a stack of `stack` of them."""
@@ -112,10 +113,9 @@ class Builder:
 
     def embed(self, table: Matrix, factor: float = 1) -> Buffer:
         """The table's row for each token id, times `factor`."""
-        self._weights -= table.shape[0] * table.shape[1]
-        return self.emit("embed", [], [table.shape[1]], factors=[factor], matrices=[table._replace(activations=None)])[
-            0
-        ]
+        self._multiply_adds -= table.shape[0] * table.shape[1]
+        table = table._replace(activations=None)
+        return self.emit("embed", [], [table.shape[1]], factors=[factor], matrices=[table])[0]
 
     def norm(self, x: Buffer, weight: Tensor | None, epsilon: float, size: int = 0, offset: float = 0) -> Buffer:
         """RMSNorm of each run of `size` columns (by default the whole row), times `offset + weight`."""
@@ -203,7 +203,7 @@ class Builder:
             and residual.width == (router_input or x).width == width
         )
         _require(gate_up.shape == (count, 2 * inner, width) and down.shape == (count, width, inner))
-        self._weights += (top_k - 1) * 3 * inner * width
+        self._multiply_adds += (top_k - 1) * 3 * inner * width
         self.emit(
             "add_experts",
             [x, router_input or x],

@@ -35,8 +35,8 @@ class Program:
     slots: list[int]  # the memory of each buffer; buffers that are never needed together share a slot
     slot_widths: list[int]
     output: Buffer
-    weights: int  # how many multiply-adds a token takes, leaving out attention
-    stateful: int  # how many ops it takes to update the state, for tokens whose output is not needed
+    multiply_adds: int  # for each token, leaving out attention
+    stateful_ops: int  # how many ops it takes to update the state, for tokens whose output is not needed
     storages: list[weakref.ref[torch.UntypedStorage]]  # all that the ops point to
 
     def hold(self) -> list[torch.UntypedStorage] | None:
@@ -77,8 +77,8 @@ class Runner:
 
     def run(self, step: abi.Step, needs_output: bool = True) -> None:
         ops, step.buffers = self._program.ops, self._addresses
-        end = len(ops) if needs_output else self._program.stateful
-        count = max(1, len(ops) * _WORK_PER_CALL // (step.sequences * step.tokens * self._program.weights + 1))
+        end = len(ops) if needs_output else self._program.stateful_ops
+        count = max(1, len(ops) * _WORK_PER_CALL // (step.sequences * step.tokens * self._program.multiply_adds + 1))
         for first in range(0, end, count):
             status = self._kernels.library.mxq_run_ops(self._context, ops[first], min(count, end - first), step)
             self._kernels.check(status)

@@ -33,11 +33,11 @@ class TokenChooser:
 
     def __call__(self, logits: Tensor, banned: Collection[int] = ()) -> list[int]:
         """The tokens for logits of shape [sequences, vocabulary], other than the `banned` ones."""
-        # A step of the model empties the CPU's caches, so each tensor method is slow. A decoding loop needs only one.
+        # Tensor methods are slow after a step has emptied the CPU's caches, so the last tensor's record is reused.
         if logits is not self._logits or logits.data_ptr() != self._rows.data:
             logits = self._describe(logits)
         values, size = self._values, self._rows.length
-        places = [start + token for token in banned if token < size for start in range(0, len(values), size)]
+        places = [start + token for token in banned if 0 <= token < size for start in range(0, len(values), size)]
         saved = [values[place] for place in places]
         for place in places:
             values[place] = -math.inf

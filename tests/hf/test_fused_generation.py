@@ -1,10 +1,12 @@
 """The decoding loop of a fused model against transformers' own, and what a fused model must survive."""
 
 import _thread
+import contextlib
 import copy
 import functools
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import test_fusing
@@ -74,7 +76,7 @@ def test_each_family_gives_the_same_outputs(pair, family):
 
 
 def test_settings_that_end_or_extend_the_text(pair):
-    models = pair()
+    models = pair("Qwen3")
     free = assert_same(models, max_new_tokens=140)
     ends = {"eos_token_id": [free[0, 7].item(), free[1, 9].item()]}
     assert assert_same(models, **ends).shape[1] <= 10
@@ -301,3 +303,85 @@ def test_ctrl_c_stops_a_long_prompt_between_two_ops_and_leaves_the_cache(hf, pai
     steps.clear()
     assert relative_error(model(ids[:, 5:], cache=cache).logits, twin(ids).logits[:, 5:]) < 2e-4
     assert steps == [512, 512, 271] and not summary.unfused_calls
+
+
+def test_a_negative_end_token_rules_out_no_token(pair):
+    assert assert_same(pair(), eos_token_id=-1, min_new_tokens=5, sequence_bias=[[[95], 50.0]])[:, 5:].eq(95).all()
+
+
+@pytest.mark.parametrize("penalty", [0.8, 1.1, 3.0])
+def test_repetition_penalty_with_padding_lookup_and_sampling(pair, oracle, penalty):
+    model, summary, twin = models = pair("Qwen3")
+    options = {"repetition_penalty": penalty, "max_new_tokens": 30}
+    ids = assert_same(models, **options)
+    assert not torch.equal(ids, generate(twin, max_new_tokens=30))
+    # The padding is the token that the model would write next, and must not be penalized.
+    padded = PADDED.where(PADDED != 0, ids[0, 5])
+    assert torch.equal(assert_same(models, padded, attention_mask=PADDED != 0, **options)[:, 5:], ids[:, 5:])
+    assert_same(models, eos_token_id=ids[0, 8].item(), do_sample=True, top_k=1, **options)
+    assert torch.equal(
+        generate(model, REPEATS, prompt_lookup_num_tokens=4, **options), generate(twin, REPEATS, **options)
+    )
+    for ignored in 3, 12:
+        processor = oracle("transformers").RepetitionPenaltyLogitsProcessor(penalty, prompt_ignore_length=ignored)
+        assert_same(models, logits_processor=[processor], max_new_tokens=30)
+    assert not summary.fallbacks
+
+
+def test_a_wrapper_around_the_fused_forward_runs_for_every_token(pair):
+    model, summary, twin = models = pair("Qwen3")
+    before, fused = assert_same(models), model.model.forward
+
+    def negated(forward, *args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.last_hidden_state = -output.last_hidden_state
+        return output
+
+    for each in model, twin:
+        each.model.forward = functools.partial(negated, each.model.forward)
+    assert not torch.equal(assert_same(models), before) and "model has a forward of its own" in repr(summary)
+    model.model.forward = fused
+    assert torch.equal(generate(model), before) and summary.fallbacks.total() == 1
+
+
+def test_a_nested_criterion_may_register_a_global_hook(pair, oracle):
+    results = []
+    for model in pair()[::2]:
+        with contextlib.ExitStack() as hooks:
+
+            def register(ids, scores, hooks=hooks, head=model.lm_head):
+                if ids.shape[1] == 7:
+                    add_hook = torch.nn.modules.module.register_module_forward_hook
+                    hooks.enter_context(add_hook(lambda module, _, output: -output if module is head else None))
+                return False
+
+            results.append(generate(model, stopping_criteria=[oracle("transformers").StoppingCriteriaList([register])]))
+    assert torch.equal(*results) and not torch.equal(results[1], generate(model))
+
+
+def test_transformers_own_loop_samples_the_unfused_tokens(pair):
+    model, summary, twin = pair()
+    streamers = Recorder(), Recorder()
+    for each, streamer in zip((model, twin), streamers, strict=True):
+        torch.manual_seed(0)
+        type(each).generate(each, REPEATS, do_sample=True, max_new_tokens=8, streamer=streamer)
+    assert streamers[0].events == streamers[1].events and len(streamers[0].events) == 10 and not summary.unfused_calls
+
+
+def test_threads_generate_at_once(pair):
+    model, summary, twin = pair("Mistral")
+    prompts = [REPEATS[:, start:] for start in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(functools.partial(generate, model), prompts))
+    assert all(map(torch.equal, results, (generate(twin, ids) for ids in prompts))) and not summary.fallbacks
+
+
+def test_a_bug_in_a_program_is_not_taken_for_an_unfusable_model(hf, build, monkeypatch):
+    model = build()
+    del model.model.layers[0].mlp.act_fn
+    assert hf.fuse_(model).reason == "layers.0.mlp.act_fn is missing"
+    model.model.layers[0].mlp.act_fn = torch.tanh
+    assert hf.fuse_(model).reason == "layers.0.mlp.act_fn is a function, not a module"
+    monkeypatch.delattr("mxquant.engine.Builder.rope")
+    with pytest.raises(AttributeError, match="rope"):
+        hf.fuse_(build())

@@ -358,6 +358,7 @@ CHANGES = [
     ),
     lambda m: setattr(query(m).weight.qdata, "data", query(m).weight.qdata ^ 0x88),
     lambda m: setattr(query(m), "weight", nn.Parameter(torch.randn(64, 64) / 4)),
+    lambda m: torch.utils.swap_tensors(query(m).weight, nn.Parameter(MXTensor.from_hp(torch.randn(64, 64)), False)),
     lambda m: setattr(query(m), "bias", None),
     lambda m: setattr(m.model.norm.weight, "data", torch.randn(64)),
     lambda m: setattr(m.model.layers[0].mlp, "up_proj", nn.Linear(64, 80)),

@@ -24,11 +24,11 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"{args.model} has no chat template; use `mxquant generate` to continue a text")
     generator.introduce()
     history: list[Message] = []
-    memory = _Memory(generator)
+    cache = _ChatCache(generator)
     for line in _turns():
         try:
             messages = _recent(generator, [*history, {"role": "user", "content": line}])
-            new_tokens = memory.answer([*generator.opening, *messages])
+            new_tokens = cache.answer([*generator.opening, *messages])
         except (KeyboardInterrupt, ValueError) as error:
             if not sys.stdin.isatty():
                 raise
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         history = [*messages, {"role": "assistant", "content": answer}]
 
 
-class _Memory:
+class _ChatCache:
     """The cache between turns. A template may rewrite the last answer, and the cache must then go back to before it.
 
     Sliding windows and recurrent states cannot drop tokens, so those layers are restored from a snapshot.

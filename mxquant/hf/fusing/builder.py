@@ -38,8 +38,8 @@ class Interface:
     # By the keyword of `forward` that holds them, with the module that computes them from ids if it is not given.
     embeddings: dict[str, tuple[Buffer, nn.Module]] = field(default_factory=dict)
     position_inputs: list[tuple[Buffer, Callable[[Tensor], Tensor]]] = field(default_factory=list)
-    # The positions at which a token's position inputs depend on the other tokens of its call, as (first, end).
-    unsteady_positions: list[tuple[int, float]] = field(default_factory=list)
+    # The ranges of positions, as (first, end), in which the rotary frequencies depend on the length of the call.
+    rope_switches: list[tuple[int, float]] = field(default_factory=list)
     kv_shapes: dict[int, tuple[int, int]] = field(default_factory=dict)  # (key heads, head size) by layer
     masks: dict[str | None, MaskRule] = field(default_factory=dict)  # by the type of layer
     shared_kv: set[int] = field(default_factory=set)  # layers whose keys and values a later layer reads
@@ -83,6 +83,8 @@ class ModelBuilder(Builder):
 
     def embedding(self, module: Part, width: int, argument: str = "inputs_embeds") -> Buffer:
         """The module's output for the tokens, or `forward`'s keyword `argument`."""
+        if module is None:
+            raise Unfusable("the model has no embedding")
         if not self.generates:
             self.interface.embeddings[argument] = self.input(width), module._target
             return self.interface.embeddings[argument][0]
@@ -106,9 +108,9 @@ class ModelBuilder(Builder):
             kind, settings = (kind[layer_type], settings[layer_type]) if layer_type else (kind, settings)
             if kind == "longrope":  # It has other frequencies for a call that goes past the original context.
                 context = settings["original_max_position_embeddings"]
-                self.interface.unsteady_positions.append((context - 1, context + 1))
+                self.interface.rope_switches.append((context - 1, context + 1))
             elif "dynamic" in kind:
-                self.interface.unsteady_positions.append((rotary.original_max_seq_len - 1, math.inf))
+                self.interface.rope_switches.append((rotary.original_max_seq_len - 1, math.inf))
         arguments = [layer_type] if layer_type else []
         return self.position_input(functools.partial(_angles, rotary._target, size, arguments), size)
 
@@ -166,7 +168,8 @@ class Loaded(NamedTuple):
     weights: list[torch.UntypedStorage]
 
 
-# While the decoding loop runs a prompt: the facts of its program, just checked. They include those of `forward`'s.
+# Set while the decoding loop runs a prompt, to the facts that it has just checked. Those include all facts of the
+# decoder's program, so `forward` can skip its own check once it has seen both sets current at the same time.
 checked_facts = contextvars.ContextVar[Facts | None]("checked_facts", default=None)
 
 
@@ -176,7 +179,7 @@ class ProgramCache:
     def __init__(self, write: Callable[[ModelBuilder, Part], Buffer], generates: bool) -> None:
         self._write, self._generates = write, generates
         self._latest: tuple[Facts, tuple[Program, Interface] | str] | None = None
-        self._implied: tuple[Facts | None, Facts | None] = None, None  # The first were current when the second were.
+        self._current_together: tuple[Facts | None, Facts | None] = None, None  # its own facts, and `checked_facts`
 
     def load(self, model: nn.Module) -> Loaded:
         if (latest := self._latest) is not None:
@@ -193,17 +196,17 @@ class ProgramCache:
             # A fused `forward` runs inside the model's own hooks, while the decoding loop would skip them.
             root = Part(builder.reader, model)._enter(hooks_run=not self._generates)
             program, weights = builder.finish(self._write(builder, root))
-        except (Unfusable, AttributeError) as reason:  # A module of the family may be in another's place.
+        except Unfusable as reason:
             self._latest = facts, str(reason)
-            raise Unfusable(str(reason)) from reason
+            raise
         interface.rounds_activations = builder.rounds_activations
         self._latest = facts, (program, interface)
         return Loaded(program, interface, facts, weights)
 
     def _are_current(self, facts: Facts) -> bool:
         pair = facts, checked_facts.get()
-        if pair[1] is None or pair != self._implied:
+        if pair[1] is None or pair != self._current_together:
             if not facts.are_current():
                 return False
-            self._implied = pair
+            self._current_together = pair
         return True

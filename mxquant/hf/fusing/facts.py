@@ -4,6 +4,7 @@ A step of the model empties the CPU's caches, so a check takes time in proportio
 """
 
 import copy
+import gc
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +14,11 @@ from torch import Tensor, nn
 from mxquant._torch_private import FORWARD_HOOKS, hooks_registered
 from mxquant.tensor import MXTensor
 
-Probe = Callable[[Any, str], Any]
-_qdata, _scale, _tensor_scale = map(operator.attrgetter, ("qdata", "_scale", "tensor_scale"))
+Probe = Callable[[Any, str], Any]  # reads one fact, given its owner and a name
 
 
 def tensor(table: dict[str, Any], name: str) -> Any:
-    """Where a parameter or a buffer lies, and how."""
+    """The address and the layout of a parameter or a buffer."""
     if (x := table[name]) is None:
         return None
     if not isinstance(x, MXTensor):
@@ -27,9 +27,14 @@ def tensor(table: dict[str, Any], name: str) -> Any:
     return data.data_ptr(), data.shape, data.is_contiguous(), scales, x.format, x._length, x.axis, x.activations
 
 
-def outline(module: Any, _: str) -> Any:
+def class_and_size(module: Any, _: str) -> Any:
     """Changes if a module gets another class, or an attribute such as its own `forward`."""
     return module.__class__, len(vars(module))
+
+
+def forward_type(module: Any, _: str) -> Any:
+    """Changes if a fused `forward` is wrapped or replaced."""
+    return type(vars(module).get("forward"))
 
 
 def hooks(module: Any, _: str) -> Any:
@@ -45,10 +50,10 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 class Facts:
-    """Results of probes of a model. It holds no tensor, and the kernels see writes to a weight without its help."""
+    """What each probe read from a model. It holds no tensor. Writes to a weight need no check: the kernels see them."""
 
     def __init__(self) -> None:
-        self._columns: dict[Probe, tuple[list[Any], list[str], list[Any]]] = {}
+        self._columns: dict[Probe, tuple[list[Any], list[str], list[Any]]] = {}  # owners, names and values
         self._known: set[tuple[Probe, int, str]] = set()
         self._hook_count = hooks_registered()
 
@@ -66,12 +71,12 @@ class Facts:
         """Whether every probe gives what it gave."""
         try:
             return self._hooks_are_current() and all(map(self._agrees, self._columns.keys() - {hooks}))
-        except (AttributeError, KeyError, TypeError, RuntimeError):  # Something has become another kind of thing.
+        except (AttributeError, KeyError, TypeError, RuntimeError):  # A probe no longer applies to its owner.
             return False
 
     def _agrees(self, probe: Probe) -> bool:
         owners, names, values = self._columns[probe]
-        return (owners if probe is children else list(map(probe, owners, names))) == values
+        return (owners if probe is children else list(map(probe, owners, names))) == values  # Dicts need no copy.
 
     def _hooks_are_current(self) -> bool:
         count = hooks_registered()  # It does not count removals.
@@ -81,28 +86,33 @@ class Facts:
         return True
 
 
-class Watch:
-    """A quicker check of current facts, between the tokens of one call. It holds the weights, to compare identities.
+class ChangeDetector:
+    """A quicker check than `Facts.are_current`, for use between the tokens of one call.
 
-    It sees new hooks and replaced modules, weights and data, but no edited setting.
+    It sees new hooks and replaced modules, weights and data, but no edited setting. It holds the weights.
     """
 
     def __init__(self, facts: Facts) -> None:
-        self._facts, (self._tables, self._names, _) = facts, facts._columns[tensor]
-        weights = list(map(dict.get, self._tables, self._names))
+        tables, names, _ = facts._columns[tensor]
+        weights = [x for x in map(dict.get, tables, names) if x is not None]
         self._packed = [x for x in weights if isinstance(x, MXTensor)]
-        self._dense = [x for x in weights if x is not None and not isinstance(x, MXTensor)]
-        self._objects, self._addresses = self._read()
+        self._tables = [*tables, *facts._columns[children][0]]
+        self._tensors = [x.qdata if isinstance(x, MXTensor) else x for x in weights]
+        # The garbage collector lists the values of many dicts twice as fast as a loop, where it lists all of them.
+        dicts = [*self._tables, *map(vars, self._packed)]
+        is_complete = len(gc.get_referents(*dicts)) >= sum(map(len, dicts))
+        self._list_values = gc.get_referents if is_complete else _dict_values
+        self._objects, self._numbers = self._read()
 
-    def sees_no_change(self) -> bool:
-        try:
-            objects, addresses = self._read()
-        except (AttributeError, RuntimeError):
-            return False
-        same_weights = all(map(operator.is_, objects, self._objects)) and addresses == self._addresses
-        return same_weights and self._facts._agrees(children) and self._facts._hooks_are_current()
+    def has_changed(self) -> bool:
+        objects, numbers = self._read()
+        return numbers != self._numbers or any(map(operator.is_not, objects, self._objects))
 
     def _read(self) -> tuple[list[Any], list[int]]:
-        weights, packed = map(dict.get, self._tables, self._names), self._packed
-        objects = [*weights, *map(_scale, packed), *map(_tensor_scale, packed)]
-        return objects, list(map(Tensor.data_ptr, [*self._dense, *map(_qdata, packed)]))
+        objects = self._list_values(*self._tables)
+        objects += self._list_values(*map(vars, self._packed))  # `swap_tensors` gives a tensor another dict.
+        return objects, [len(objects), hooks_registered(), *map(Tensor.data_ptr, self._tensors)]
+
+
+def _dict_values(*dicts: Any) -> list[Any]:
+    return [value for each in dicts for value in each.values()]

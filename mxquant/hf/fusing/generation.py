@@ -1,7 +1,6 @@
 """The `generate` that `fuse_` gives a model. transformers prepares the call, and then runs the decoding loop here."""
 
 import collections
-import functools
 import inspect
 from typing import Any
 
@@ -11,9 +10,9 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from mxquant._pickling import picklable
 from mxquant.engine import Unfusable
 from mxquant.engine.lookup import PromptLookup
-from mxquant.hf.fusing.builder import Loaded, ProgramCache, checked_facts
-from mxquant.hf.fusing.choosing import Sequences
-from mxquant.hf.fusing.facts import Watch
+from mxquant.hf.fusing.builder import ProgramCache, checked_facts
+from mxquant.hf.fusing.choosing import GeneratedText
+from mxquant.hf.fusing.facts import ChangeDetector
 from mxquant.hf.fusing.forward import check_arguments, check_environment
 from mxquant.hf.fusing.methods import Method
 from mxquant.hf.fusing.steps import NativeSteps, forward_step, language_model, last_logits
@@ -26,10 +25,10 @@ _UNSUPPORTED = {
     **dict.fromkeys(("output_attentions", "output_hidden_states"), False),
     **{"force_words_ids": None, "num_beams": 1, "use_cache": True, "cache_implementation": "dynamic"},
 }
-# What a draft token adds to the time of a step, with a margin. In a mixture it brings experts of its own, and a
-# recurrent model copies its state first.
+# The share of a step's time that one draft token adds, with a margin. It is higher in a mixture of experts, where the
+# token selects other experts, and in a recurrent model, which has to copy its state first.
 _DRAFT_COST, _HIGH_DRAFT_COST = 0.4, 0.7
-_LONGEST_DRAFT = 31
+_MAX_DRAFT = 31
 
 
 @picklable
@@ -54,13 +53,10 @@ class FusedGenerate(Method):
             if len(given) != len(args) + len(kwargs) or generate.__func__ is not GenerationMixin.generate:
                 raise Unfusable("the model has a generate of its own, or the arguments do not fit it")
             _prepare_arguments(generate.__self__, given)
-            check_environment()
-            loaded = self.programs.load(generate.__self__)
+            loop = _DecodingLoop(self, generate.__self__, given.get("streamer"))
         except Unfusable as reason:
             self.fallbacks[str(reason)] += 1
         else:
-            # transformers gives the streamer the prompt, but does not pass it on to a custom loop.
-            loop = functools.partial(_decode, self, loaded, Watch(loaded.facts), given.get("streamer"))
             return generate(given.pop("inputs", None), **given | {"custom_generate": loop})
         return generate(*args, **kwargs)
 
@@ -85,75 +81,81 @@ def _prepare_arguments(model: Any, given: dict[str, Any]) -> None:
         given.update(stop_strings=None, stopping_criteria=StoppingCriteriaList(criteria))
 
 
-def _decode(
-    method: FusedGenerate,
-    loaded: Loaded,
-    watch: Watch,
-    streamer: Any,
-    model: Any,
-    input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    **model_kwargs: Any,
-) -> Any:
-    """Greedy search or sampling. The prompt goes through the model's `forward`, which knows about images and such."""
-    users_cache = getattr(model_kwargs["cache"], "_is_user_defined", False)
-    text = Sequences(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-    outer = checked_facts.set(loaded.facts if not text.runs_user_code or watch.sees_no_change() else None)
-    try:
-        outputs = model._prefill(input_ids, generation_config, model_kwargs)
-    finally:
-        checked_facts.reset(outer)
-    model_kwargs["cache"] = outputs.cache
-    text.extend(last_logits(outputs))
-    del outputs
-    longest_draft = min(generation_config.prompt_lookup_num_tokens or 0, _LONGEST_DRAFT) if len(input_ids) == 1 else 0
-    try:
+class _DecodingLoop:
+    """Greedy search or sampling, for one call of `generate`."""
+
+    def __init__(self, method: FusedGenerate, model: Any, streamer: Any) -> None:
+        self._method = method
+        self._streamer = streamer  # transformers gives it the prompt, but does not pass it on to a custom loop.
+        self._load(model)
+
+    def _load(self, model: Any) -> None:
+        check_environment()
+        self._loaded = self._method.programs.load(model)
+        self._detector = ChangeDetector(self._loaded.facts)
+
+    def _model_changed(self, text: GeneratedText) -> bool:
+        return text.runs_user_code and self._detector.has_changed()
+
+    def __call__(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Any:
+        """The prompt goes through the model's `forward`, which also handles images."""
+        is_users_cache = getattr(model_kwargs["cache"], "_is_user_defined", False)
+        text = GeneratedText(input_ids, logits_processor, stopping_criteria, generation_config, self._streamer)
+        previous = checked_facts.set(None if self._model_changed(text) else self._loaded.facts)
+        try:
+            outputs = model._prefill(input_ids, generation_config, model_kwargs)
+        finally:
+            checked_facts.reset(previous)
+        model_kwargs["cache"] = outputs.cache
+        text.extend(last_logits(outputs))
+        del outputs
+        max_draft = min(generation_config.prompt_lookup_num_tokens or 0, _MAX_DRAFT) if len(input_ids) == 1 else 0
+        try:
+            while not text.done:
+                if self._model_changed(text):
+                    self._load(model)
+                steps = NativeSteps(self._loaded, model, model_kwargs, text.columns, max_draft)
+                needs_forward = self._run_steps(text, steps, max_draft, is_users_cache)
+                steps.commit()
+                if needs_forward:
+                    text.extend(forward_step(model, text.ids(), model_kwargs, len(text.columns)))
+        except Unfusable as reason:
+            self._method.fallbacks[str(reason)] += 1
         while not text.done:
-            if text.runs_user_code and not watch.sees_no_change():
-                watch = Watch((loaded := method.programs.load(model)).facts)
-            steps = NativeSteps(loaded, model, model_kwargs, text.columns, longest_draft)
-            cost = _HIGH_DRAFT_COST if loaded.interface.has_experts or loaded.interface.states else _DRAFT_COST
-            lookup = PromptLookup(text.ids()[0].tolist(), cost) if longest_draft else None
-            is_stuck = _decode_natively(text, steps, watch, lookup, longest_draft, users_cache)
-            steps.commit()
-            if is_stuck:
-                text.extend(forward_step(model, text.ids(), model_kwargs, len(text.columns)))
-    except Unfusable as reason:
-        method.fallbacks[str(reason)] += 1
-    while not text.done:
-        text.extend(forward_step(model, text.ids(), model_kwargs, len(text.columns)))
-    return text.finish(model_kwargs["cache"])
+            text.extend(forward_step(model, text.ids(), model_kwargs, len(text.columns)))
+        return text.finish(model_kwargs["cache"])
 
+    def _run_steps(self, text: GeneratedText, steps: NativeSteps, max_draft: int, is_users_cache: bool) -> bool:
+        """Extend the text until it ends, or user code changes the model or the cache, or a token needs `forward_step`.
 
-def _decode_natively(
-    text: Sequences,
-    steps: NativeSteps,
-    watch: Watch,
-    lookup: PromptLookup | None,
-    longest_draft: int,
-    users_cache: bool,
-) -> bool:
-    """Extend the text until it ends or user code changes the model or the cache. True means that a step was refused.
-
-    Each token is chosen from the model's logits as it would be without a draft. The draft only supplies the logits for
-    the following token early, which are used if it guessed this one. So it changes no token and no probability.
-    """
-    is_current = True
-    while is_current and not text.done:
-        draft = lookup.draft(int(min(longest_draft, text.remaining - 1))) if lookup else []
-        if not (results := steps.run(draft)):
-            return True
-        if users_cache and text.runs_user_code and not lookup:  # That code may look into the cache.
-            steps.commit()
-        for logits, guess in zip(results, [*draft, None], strict=False):
-            token = text.extend(logits)[0]
-            if lookup:
-                lookup.append(token)
-            is_current = not text.runs_user_code or (watch.sees_no_change() and not steps.cache_was_edited())
-            if text.done or not is_current or token != guess:
-                break
-        if draft:
-            steps.reject()
-    return False
+        Returns True in the last case. Each token is chosen from the same logits as without a draft. A draft only
+        supplies the next logits early, which are used if it guessed this token. So it changes no token or probability.
+        """
+        interface = self._loaded.interface
+        cost = _HIGH_DRAFT_COST if interface.has_experts or interface.states else _DRAFT_COST
+        lookup = PromptLookup(text.ids()[0].tolist(), cost) if max_draft else None
+        changed = False
+        while not (changed or text.done):
+            draft = lookup.draft(int(min(max_draft, text.remaining - 1))) if lookup else []
+            if not (results := steps.run(draft)):
+                return True
+            if is_users_cache and text.runs_user_code and not lookup:  # That code may look into the cache.
+                steps.commit()
+            for logits, guess in zip(results, [*draft, None], strict=False):
+                token = text.extend(logits)[0]
+                if lookup:
+                    lookup.append(token)
+                changed = self._model_changed(text) or steps.cache_was_edited()
+                if text.done or changed or token != guess:
+                    break
+            if draft:
+                steps.reject()
+        return False

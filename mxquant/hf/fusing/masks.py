@@ -50,7 +50,7 @@ def read_masks(
             wanted &= keys > own.unsqueeze(-1) - window
         # None stands for a causal mask without padding, over the keys that the cache holds.
         causal = (keys <= own.unsqueeze(-1)) & (keys > cached - (window or length))
-        given = causal if visible[kind] is None else visible[kind]
+        given = causal if (mask := visible[kind]) is None else mask
         given = torch.nn.functional.pad(given, (length - given.shape[-1], 0))
         if ((given != wanted).any(-1) & real[:, cached:]).any():
             raise Unfusable(f"the mask for {kind} is not causal with padding and images")

@@ -19,6 +19,10 @@ from mxquant.hf.fusing.methods import Method
 _LIBRARIES = ("torch.", "transformers.", "kernels.")
 
 
+class MissingAttribute(Unfusable, AttributeError):
+    """A module lacks what its family's program reads. As an AttributeError, it lets `hasattr` work on a `Part`."""
+
+
 class Reader:
     """Decides which modules the kernels may stand in for: those that run only the code that transformers shipped."""
 
@@ -30,7 +34,7 @@ class Reader:
     def enter(self, module: Any, path: str, class_names: tuple[str, ...] = ()) -> None:
         """The module must be of one of the family's own classes, or else of a class of torch that is named."""
         kind, path = module.__class__, path or "the model"
-        self.facts.record(facts.outline, module)
+        self.facts.record(facts.class_and_size, module)
         self.facts.record(facts.hooks, module)
         if children := getattr(module, CHILDREN):
             self.facts.record(facts.children, children)
@@ -132,7 +136,9 @@ class Part:
                     reader.names[id(value)] = path
                     return value
         if (value := reader.facts.record(facts.attribute, target, name)) is AttributeError:
-            raise AttributeError(f"{path} is missing")
+            raise MissingAttribute(f"{path} is missing")
+        if callable(value):
+            raise Unfusable(f"{path} is a function, not a module")
         return Part(reader, value, path) if isinstance(value, transformers.PreTrainedConfig) else value
 
     def __iter__(self) -> Iterator["Part"]:

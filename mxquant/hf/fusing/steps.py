@@ -12,21 +12,22 @@ from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREF
 
 from mxquant.engine import Buffer, Runner, Unfusable
 from mxquant.hf.families import Family
+from mxquant.hf.fusing import facts
 from mxquant.hf.fusing.builder import Loaded, ModelBuilder, decoder_family
 from mxquant.hf.fusing.forward import check_arguments, open_state, position_inputs
 from mxquant.hf.fusing.masks import padding_mask
 from mxquant.hf.fusing.reading import Part
 
 _LOOK_AHEAD = 128  # the tokens for which rotary tables and the mask are prepared at once
-_MOST_UNREAD = 4  # Rejected drafts make a recurrent model read tokens again. Beyond this many, it gets no new draft.
+_MAX_UNREAD = 4  # Rejected drafts make a recurrent model read tokens again. Beyond this many, it gets no new draft.
 _PROMPT_ONLY = {
     *MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL,
     *("inputs_embeds", "per_layer_inputs", "token_type_ids", "mm_token_type_ids", "logits_to_keep"),
     *("image_grid_thw", "video_grid_thw", "image_position_ids", "video_position_ids", "input_features_mask"),
     "image_sizes",
 }
-# The loop stands in for these methods of the model.
-_REPLACED = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+# The loop does not call these methods of the model, so they must be the ones that transformers shipped.
+_BYPASSED_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 def language_model(b: ModelBuilder, model: Part) -> Buffer:
@@ -38,7 +39,8 @@ def language_model(b: ModelBuilder, model: Part) -> Buffer:
     if root.__class__.__name__ not in classes or not root.__class__.__module__.startswith("transformers."):
         raise Unfusable(f"the loop does not know what a {root.__class__.__name__} adds to its decoder")
     b.reader.files.add(type(module).__module__)
-    for name in _REPLACED:
+    b.reader.facts.record(facts.forward_type, module)
+    for name in _BYPASSED_METHODS:
         b.reader.check_method(root, "the model", name)
     decoder = model
     for name in path.split("."):
@@ -64,31 +66,31 @@ class NativeSteps:
         interface, sequences = loaded.interface, len(columns[0])
         embedding: Any = interface.embeddings["inputs_embeds"][1]
         self._state = open_state(self._cache, interface, sequences, embedding.weight.dtype)
-        self._prompt = self._state.length - (len(columns) - 1)
-        self._mask = padding_mask(kwargs.get("attention_mask"), sequences, self._prompt)
+        self._prompt_length = self._state.length - (len(columns) - 1)
+        self._mask = padding_mask(kwargs.get("attention_mask"), sequences, self._prompt_length)
         positions = kwargs.get("position_ids")
-        self._first = (
-            torch.tensor([[self._prompt - 1]], device="cpu") if positions is None else positions[..., -1:]
-        ) + 1
-        start, read = int(self._first.max()), len(columns) - 1
-        ahead = [first - start for first, end in interface.unsteady_positions if start + read < end]
-        self._limit = min(ahead, default=math.inf)  # of the generated tokens that can be read
-        if any(first <= start + read and end == math.inf for first, end in interface.unsteady_positions):
+        self._first_positions = (
+            torch.tensor([[self._prompt_length]], device="cpu") if positions is None else positions[..., -1:] + 1
+        )
+        start, read = int(self._first_positions.max()), len(columns) - 1
+        ahead = [first - start for first, end in interface.rope_switches if start + read < end]
+        self._limit = min(ahead, default=math.inf)  # how many generated tokens the program may read
+        if any(first <= start + read and end == math.inf for first, end in interface.rope_switches):
             raise Unfusable("the rotary embedding changes with the length of the text")
         self._vocabulary = embedding.weight.shape[0]
         self._placeholders = {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
-        rows = draft + _MOST_UNREAD + 1 if draft else 1
+        rows = draft + _MAX_UNREAD + 1 if draft else 1
         self._runner, self._ids = Runner(loaded.program, rows * sequences), (ctypes.c_int64 * (rows * sequences))()
         self._state.step.ids = self._ids
         self._logits = self._runner.view(loaded.program.output, rows, sequences).unbind()
         self._tables: list[tuple[Buffer, Tensor, int, int]] = []  # with the address of each, and its bytes a token
         self._tables_start = self._tables_end = 0
         self._snapshot = self._state.snapshot() if draft else (0, [])
-        self._published: list[Any] = []  # the cache's tensors, while it is up to date
+        self._committed_tensors: list[Any] = []  # the cache's tensors, or none if a step has run since `commit`
 
     def cache_was_edited(self) -> bool:
         """Whether other code has replaced the cache's tensors since a `commit` that followed the last step."""
-        return bool(self._published) and not _are_same(self._published, _tensors(self._cache))
+        return bool(self._committed_tensors) and not _are_same(self._committed_tensors, _tensors(self._cache))
 
     def run(self, draft: Sequence[int] = (), end: int | None = None) -> Sequence[Tensor]:
         """Read the columns up to `end` and then a draft. Returns the logits after the last column and each draft token.
@@ -96,12 +98,12 @@ class NativeSteps:
         The draft may be left out, and the next call overwrites the logits. There are none if the last column needs
         `forward_step`: it has an image's placeholder, say, or the rotary embedding switches its frequencies there.
         """
-        state, read = self._state, self._state.length - self._prompt
+        state, read = self._state, self._state.length - self._prompt_length
         unread = self._columns[read:end]
         ids: list[Any] = [token for column in unread for token in column]
         if read + len(unread) > self._limit or not self._is_text(ids):
             return ()
-        if len(unread) > _MOST_UNREAD or read + len(unread) + len(draft) > self._limit or not self._is_text(draft):
+        if len(unread) > _MAX_UNREAD or read + len(unread) + len(draft) > self._limit or not self._is_text(draft):
             draft = ()
         ids, count = [*ids, *draft], len(unread) + len(draft)
         if read + count > self._tables_end:
@@ -111,27 +113,29 @@ class NativeSteps:
         self._ids[: len(ids)] = ids
         if draft:
             self._snapshot = state.snapshot()
-        self._published = []
+        self._committed_tensors = []
         state.append(self._runner, count)
         return self._logits[len(unread) - 1 : count]
 
     def reject(self) -> None:
         """Forget the draft tokens that did not become columns."""
-        self._state.truncate(self._prompt + len(self._columns) - 1, self._snapshot)
+        self._state.truncate(self._prompt_length + len(self._columns) - 1, self._snapshot)
 
     def commit(self) -> None:
         """Leave the cache with every token that has been read, which includes all columns but the last."""
-        if self._state.length - self._prompt < len(self._columns) - 1:
+        if self._state.length - self._prompt_length < len(self._columns) - 1:
             self.run(end=-1)
-        if not self._published:
+        if not self._committed_tensors:
             self._state.commit()
-            self._published = _tensors(self._cache)
+            self._committed_tensors = _tensors(self._cache)
 
     def _is_text(self, ids: Sequence[int]) -> bool:
         return all(0 <= token < self._vocabulary and token not in self._placeholders for token in ids)
 
     def _prepare(self, first: int, count: Any) -> None:
-        sequences, positions = len(self._columns[0]), self._first + torch.arange(first, first + count, device="cpu")
+        """Compute the rotary tables and the mask for `count` generated tokens, from number `first` on."""
+        sequences = len(self._columns[0])
+        positions = self._first_positions + torch.arange(first, first + count, device="cpu")
         inputs = position_inputs(self._loaded.interface, positions, sequences, count)
         # Tokens come first, so that a step's rows are contiguous: it has either one token or one sequence.
         tables = {buffer: x.transpose(0, 1).float().contiguous() for buffer, x in inputs.items()}
@@ -160,4 +164,4 @@ def forward_step(model: Any, ids: Tensor, kwargs: dict[str, Any], generated: int
 
 
 def last_logits(outputs: Any) -> Tensor:
-    return outputs.logits[:, -1].to(torch.float32, copy=True)
+    return outputs.logits[:, -1].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
