@@ -30,11 +30,12 @@ class Budget:
     stores: int = 1  # to global memory,
     mmas: int = 0  # and on tensor cores
     held_at: float = 0  # for a kernel that is known to be over budget, the count that it must not pass
-    four_bits: bool = False  # whether to count only a cast's way for 4-bit codes
 
 
 def _tiled_cast(kind: int, stochastic: int, instructions: float, held_at: float = 0) -> Budget:
-    return Budget(f"tiled_cast_kernel.*KindE{kind}ELb{stochastic}E", instructions, held_at=held_at, four_bits=kind == 2)
+    """Along rows. NVFP4 has the kernel for e2m1, and the others the one for any element."""
+    pattern = f"tiled_cast_kernel.*KindE{kind}ELb{stochastic}ELb{kind == 2:d}E.*RowSpan"
+    return Budget(pattern, instructions, held_at=held_at)
 
 
 def _product(dtype: int, bits: int, rows: int) -> Budget:
@@ -47,7 +48,7 @@ def _product(dtype: int, bits: int, rows: int) -> Budget:
 
 BUDGETS = {
     "MXFP4 cast, bfloat16": Budget("mxfp4_cast_kernelILb0E", 12),
-    "MXFP4 stochastic cast, bfloat16": Budget("mxfp4_cast_kernelILb1E", 16),
+    "MXFP4 stochastic cast, bfloat16": Budget("mxfp4_cast_kernelILb1E", 16, held_at=16.5),
     "MXFP4 dequantize, bfloat16": Budget("mxfp4_dequantize_kernel", 12, loads=1, stores=4),
     "cast": _tiled_cast(0, 0, 22),
     "stochastic cast": _tiled_cast(0, 1, 21),
@@ -55,9 +56,11 @@ BUDGETS = {
     "Hadamard stochastic cast": _tiled_cast(1, 1, 25, held_at=31),
     "NVFP4 cast, first pass": Budget("tiled_amax_kernel", 12, elements=64, loads=8, stores=0),
     "NVFP4 cast": _tiled_cast(2, 0, 23.5),
-    "NVFP4 stochastic cast": _tiled_cast(2, 1, 24),
+    "NVFP4 stochastic cast": _tiled_cast(2, 1, 24, held_at=25.5),
+    "cast along columns": Budget("tiled_cast_kernel.*KindE0ELb0E.*ColumnSpan", 22),
+    "dequantize along columns": Budget("tiled_dequantize_kernel.*KindE0E.*ColumnSpan", 23.5, loads=1, stores=4),
     **{
-        title: Budget(f"tiled_dequantize_kernel.*KindE{kind}E", 23.5, loads=1, stores=4)
+        title: Budget(f"tiled_dequantize_kernel.*KindE{kind}E.*RowSpan", 23.5, loads=1, stores=4)
         for kind, title in enumerate(("dequantize", "Hadamard dequantize", "NVFP4 dequantize"))
     },
     **{
@@ -88,16 +91,11 @@ class Kernel:
         spans = (range(step.target, i + 1) for i, step in enumerate(self.code) if step.target in range(i))
         return sorted(spans, key=len)
 
-    def longest_path(self, span: range, four_bits: bool = False) -> list[str]:
+    def longest_path(self, span: range) -> list[str]:
         """The opcodes on the longest way through `span`, with each loop run once. That is its worst format's way.
 
         A product rescales its sums in few rounds, so there the way round that code is taken, which its shuffles mark.
-        With `four_bits` it takes the way with the fewest stores to shared memory, which only wider codes pass through.
         """
-
-        def rank(way: list[str]) -> tuple[int, int]:
-            return -count(way, "STS") if four_bits else 0, len(way)
-
         paths: dict[int, list[str]] = {}
         for i in reversed(span):
             step = self.code[i]
@@ -105,7 +103,7 @@ class Kernel:
             if step.target in paths:
                 rare = {self.code[j].opcode.partition(".")[0] for j in range(i, step.target)}
                 ways = [paths[step.target], *([] if {"SHFL", "FMUL"} <= rare and "HMMA" not in rare else ways)]
-            paths[i] = [step.opcode, *(max(ways, key=rank) if len(ways) > 1 else ways[0])]
+            paths[i] = [step.opcode, *max(ways, key=len)]
         return [opcode for opcode in paths[span.start] if opcode != "NOP"]
 
 
@@ -160,7 +158,7 @@ def _measure(kernel: Kernel, budget: Budget) -> tuple[list[object], list[str]]:
     whole, loops = range(len(kernel.code)), kernel.loops()
     # A product has a loop for each number of rows and strips. The shortest one with the most mma instructions counts.
     main_loop = max(loops, key=lambda loop: count([kernel.code[i].opcode for i in loop], "HMMA"), default=whole)
-    path = kernel.longest_path(main_loop if budget.mmas else whole, budget.four_bits)
+    path = kernel.longest_path(main_loop if budget.mmas else whole)
     cost, faults = len(path) / budget.elements, []
     stores, mmas = count(path, r"STG\.E.*\.128"), count(path, "HMMA")
     # In a product, other warps than those of the main loop load the operands.

@@ -117,15 +117,6 @@ def test_the_longest_path_takes_the_longer_branch_and_a_loop_once():
     assert kernel.loops() == [range(3, 6)] and kernel.longest_path(range(7)) == ["BRA", "B", "C", "BRA", "EXIT"]
 
 
-def test_the_way_of_four_bit_codes_keeps_out_of_shared_memory():
-    step = sass.Instruction
-    kernel = sass.Kernel(
-        "", [step("BRA", True, 4), step("STS"), step("A"), step("EXIT"), step("B"), step("EXIT")], 0, 0
-    )
-    assert kernel.longest_path(range(6)) == ["BRA", "STS", "A", "EXIT"]
-    assert kernel.longest_path(range(6), four_bits=True) == ["BRA", "B", "EXIT"]
-
-
 def test_no_float_operation_flushes_subnormals(library, kernels):
     ptx = sass.run_tool("cuobjdump", "--dump-ptx", library)
     assert "div.rn.f32" in ptx
