@@ -40,6 +40,12 @@ MXQ_DEVICE void store(void* address, T value) {
 #endif
 }
 
+MXQ_DEVICE void prefetch_l2([[maybe_unused]] const void* address) {
+#ifdef __CUDACC__
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
+}
+
 // Nibble i of `selector` picks byte i of the result from the eight of (a, b). With 8 added it spreads that byte's sign.
 MXQ_DEVICE uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
   uint32_t result = 0;

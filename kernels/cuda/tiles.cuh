@@ -8,12 +8,6 @@ namespace mxq {
 // A chunk is 16 bytes: 8 dense values.
 constexpr int kPiece = 32, kChunks = kPiece / 8;
 
-MXQ_DEVICE void prefetch_l2([[maybe_unused]] const void* address) {
-#ifdef __CUDACC__
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-#endif
-}
-
 // Whether both arrays are whole and aligned pieces, along whichever axis.
 inline bool has_whole_pieces(const mxq_dense& x, const mxq_packed& packed) {
   const mxq_format& f = *packed.format;
