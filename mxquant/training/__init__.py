@@ -1,11 +1,12 @@
 """Training on rounded operands, and quantization-aware training. `configs` has the recipes; `layers` applies them."""
 
+import inspect
 import warnings
 
 from torch import nn
 
 from mxquant import _listeners
-from mxquant._layers import weight_axes
+from mxquant._layers import CONVOLUTIONS, weight_axes
 from mxquant._pickling import picklable
 from mxquant._torchao import register_quantize_module_handler
 from mxquant.formats import check_dense
@@ -13,7 +14,7 @@ from mxquant.quantize import FilterFn, Summary, model_bytes, plan
 from mxquant.quantize.summary import bits_per_weight
 from mxquant.quantize.swapping import convert
 from mxquant.tensor import MXTensor
-from mxquant.training import layers
+from mxquant.training import layers, siblings
 from mxquant.training.configs import MXTrainingConfig, NVFP4TrainingConfig, TrainingConfig
 from mxquant.training.layers import _new_layer  # noqa: F401 (pickles of earlier releases name it here)
 
@@ -32,7 +33,7 @@ class _TrainingSummary(Summary):
 def _convert(config: TrainingConfig, model: nn.Module, filter_fn: FilterFn | None) -> Summary:
     chosen = plan(model, filter_fn, config.forward)
     places = [place for target in chosen.targets for place in (target, *target.tied)]
-    missed = {place.fqn: reason for place in places if (reason := layers.obstacle(place.module, config))}
+    missed = {place.fqn: reason for place in places if (reason := _obstacle(place.module, config))}
     for place in places:
         if place.fqn not in missed:
             layers.switch(place.module, place.name, place.axis, config)
@@ -40,9 +41,9 @@ def _convert(config: TrainingConfig, model: nn.Module, filter_fn: FilterFn | Non
             layers.switch_back(place.module)
     places = [place for place in places if place.fqn not in missed]
     if config.forward is not None:
-        layers.link_siblings(chosen.targets, config.forward)
+        siblings.link(chosen.targets, config.forward)
     if config._rounds_output:
-        layers.turn_off_fast_paths(model)
+        _turn_off_fast_paths(model)
     _listeners.announce(model)
 
     size, bits = model_bytes(model), bits_per_weight([place.weight for place in places])
@@ -64,10 +65,40 @@ def _transform(module: nn.Module, config: TrainingConfig, *, parameter_name: str
     axes = weight_axes(module)
     if parameter_name not in ("weight", *axes):
         raise ValueError(f"{type(config).__name__} applies to a layer's weight, not to {parameter_name!r}")
-    if reason := layers.obstacle(module, config) if axes else f"{type(module).__name__} has no weight to quantize":
+    if reason := _obstacle(module, config) if axes else f"{type(module).__name__} has no weight to quantize":
         raise ValueError(f"{type(config).__name__} cannot apply to this module: {reason}")
     for name in [parameter_name] if parameter_name in axes else axes:
         check_dense(name, weight := getattr(module, name))
         if not isinstance(weight, MXTensor):
             layers.switch(module, name, axes[name], config)
     return module
+
+
+def _obstacle(module: nn.Module, config: TrainingConfig) -> str | None:
+    """Why switching this module would do nothing. Any weight can be rounded, but a recipe needs our `forward`."""
+    if config.forward is not None:
+        return None
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return "MultiheadAttention reads the weight without calling the layer"
+    if (kind := layers.linear_class(type(module))) is None:
+        is_mx = isinstance(config, MXTrainingConfig)
+        instead = "covered only by forward=; their gradients stay dense" if is_mx else "not covered by this recipe"
+        if isinstance(module, CONVOLUTIONS):
+            return f"convolutions are {instead}"
+        if hasattr(module, "weight"):
+            return f"training covers Linear and Conv1D, not {type(module).__name__}"
+        return f"experts are {instead}"
+    forward = inspect.unwrap(module.forward)  # as accelerate's hooks wrap it
+    if getattr(forward, "__func__", forward) is not kind.forward:
+        return f"{type(module).__name__} has a forward of its own"
+    return None
+
+
+def _turn_off_fast_paths(model: nn.Module) -> None:
+    """In evaluation, torch's transformer encoders would read their linear layers' weights and not call the layers."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
+            isinstance(part, layers.Layer) for part in module.modules()
+        ):
+            flag = "use_nested_tensor" if isinstance(module, nn.TransformerEncoder) else "activation_relu_or_gelu"
+            setattr(module, flag, False)  # Only the fast path reads either.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mxquant import ops, reference
+from mxquant import ops
 from mxquant._torch_private import unsafe_view
 from mxquant.config import MXConfig
 from mxquant.formats import Packed
@@ -18,19 +18,8 @@ from mxquant.tensor.calls import autocast_dense
 from mxquant.training.configs import TrainingConfig
 
 
-def largest_row(weight: Tensor, config: MXConfig) -> Tensor:
-    """A copy of the row that sets the NVFP4 tensor scale of this matrix.
-
-    A layer that shares the scale is cast together with that row. It cannot keep the matrix for its backward pass,
-    because an optimizer that steps during that pass may have changed it.
-    """
-    format = config.weight_format
-    values = reference.rotate(reference.to_blocks(weight, format)).flatten(1) if format.hadamard else weight
-    return weight.index_select(0, values.abs().amax(1).argmax(0, keepdim=True))
-
-
 def _forward_weight(weight: Tensor, rows: Tensor | None, axis: int, config: MXConfig, seed: Tensor | None) -> Packed:
-    """The weight as `quantize_` packs it. `rows` has the `largest_row` of each layer that shares its tensor scale."""
+    """The weight as `quantize_` packs it. `rows` is the result of `siblings.largest_rows`."""
     joined = weight.movedim(axis, 1) if rows is None else torch.cat([weight, rows])
     packed = ops.cast(joined, config.weight_format, config.stochastic_casting, seed=seed)
     return packed if rows is None else packed.rows(slice(len(weight)))

@@ -1,4 +1,4 @@
-"""Switching modules to MX training. Each gets a subclass of its own class, until its weights are packed.
+"""Switching modules to a training recipe. Each gets a subclass of its own class, until its weights are packed.
 
 So a module keeps its identity, parameters and hooks. A layer's subclass has a property for each trained weight, and a
 linear layer's also has our `forward`. In quantization-aware training the modules around a layer are switched as well,
@@ -6,23 +6,17 @@ since any of them may read its weight: their methods tell `weights` that the mod
 """
 
 import functools
-import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mxquant._layers import CONVOLUTIONS
 from mxquant._pickling import picklable
 from mxquant._torch_private import parameter_tables, uncompiled
-from mxquant.config import MXConfig
-from mxquant.quantize import Target
-from mxquant.quantize.casting import cast_groups
 from mxquant.tensor import MXTensor
-from mxquant.training import gradients, weights
+from mxquant.training import gradients, siblings, weights
 from mxquant.training.configs import TrainingConfig
 
 
@@ -49,22 +43,14 @@ class Layer(_Switched):
     mx_config: TrainingConfig
     mx_axes: dict[str, int]  # the blocked dimension of each trained weight
     mx_adapters: list[Any]  # the PEFT layers whose updates are added to a weight before it is rounded
-    # The parameters and adapters of each layer that shares its NVFP4 tensor scale. Holding the layers themselves would
-    # make reference cycles.
-    mx_siblings: tuple[tuple[dict[str, Any], list[Any]], ...]
+    mx_siblings: siblings.Siblings
 
     def operands(self, name: str, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """The values that `quantize_` will pack for this weight, and the siblings' rows that set its tensor scale."""
-        forward, rows = self.mx_config.forward, []
-        if forward is None:
+        if (forward := self.mx_config.forward) is None:
             return weight, None
-        for table, adapters in self.mx_siblings:
-            if (sibling := table.get(name)) is not None and not isinstance(sibling, MXTensor):
-                with torch.no_grad():
-                    # FSDP has not gathered a sibling that is in another unit.
-                    sibling = sibling.full_tensor() if _is_sharded(sibling) else sibling
-                    rows.append(gradients.largest_row(_adapted(sibling, name, adapters), forward).to(weight))
-        return _adapted(weight, name, self.mx_adapters), torch.cat(rows) if rows else None
+        rows = siblings.largest_rows(self.mx_siblings, name, forward, weight)
+        return siblings.with_updates(weight, name, self.mx_adapters), rows
 
     def rounded_weight(self, name: str, weight: Tensor) -> Tensor:
         assert self.mx_config.forward is not None
@@ -89,16 +75,6 @@ class Layer(_Switched):
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), repr(self.mx_config)]))
-
-
-def _is_sharded(weight: Tensor) -> bool:
-    return hasattr(weight, "full_tensor")
-
-
-def _adapted(weight: Tensor, name: str, adapters: list[Any]) -> Tensor:
-    for adapter in adapters:
-        weight = adapter.adapted(name, weight)
-    return weight
 
 
 def unmerged_adapters(module: nn.Module) -> list[Any]:
@@ -127,7 +103,7 @@ def _weight_property(name: str) -> property:
     def get(layer: Layer) -> Tensor:
         if (weight := _dense_weight(layer, name)) is None:
             raise AttributeError(name)
-        has_values = not (isinstance(weight, MXTensor) or weight.is_meta or _is_sharded(weight))
+        has_values = not (isinstance(weight, MXTensor) or weight.is_meta or siblings.is_sharded(weight))
         if has_values and is_rounded(layer) and weights.is_model_running():
             if type(weight) in (Tensor, nn.Parameter):
                 return weights.RoundedWeight.of(layer, name, weight)
@@ -154,19 +130,7 @@ def _linear_forward(dense_forward: Callable[..., Tensor]) -> Callable[..., Tenso
     return forward
 
 
-def _model_method(dense_class: type, name: str) -> Callable[..., Any]:
-    """A method that is given a tensor, such as `encode(x)`, runs the model. One such as `tie_weights()` does not."""
-
-    @functools.wraps(getattr(dense_class, name))
-    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if name in ("__call__", "forward") or any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
-            return weights.run_model(getattr(dense_class, name), self, *args, **kwargs)
-        return getattr(dense_class, name)(self, *args, **kwargs)
-
-    return method
-
-
-def _linear_class(cls: type) -> Any:
+def linear_class(cls: type) -> Any:
     return next((base for base in cls.__mro__ if base is nn.Linear or base.__name__ == "Conv1D"), None)
 
 
@@ -174,13 +138,11 @@ def _linear_class(cls: type) -> Any:
 def _switched_class(dense_class: Any, names: tuple[str, ...]) -> type[_Switched]:
     """The subclass for a module whose trained weights have these names."""
     members: dict[str, Any] = {"_dense_class": dense_class} | {name: _weight_property(name) for name in names}
-    own = [name for name in dir(dense_class) if not hasattr(nn.Module, name) and not name.startswith("__")]
-    methods = [name for name in own if inspect.isfunction(inspect.getattr_static(dense_class, name))]
-    members |= {name: _model_method(dense_class, name) for name in ("__call__", "forward", *methods)}
+    members |= weights.model_methods(dense_class)
     if not names:  # transformers finds much by a class's name and module.
         members |= {"__module__": dense_class.__module__, "__qualname__": dense_class.__qualname__}
         return type(dense_class.__name__, (_Switched, dense_class), members)
-    if (kind := _linear_class(dense_class)) and dense_class.forward is kind.forward:
+    if (kind := linear_class(dense_class)) and dense_class.forward is kind.forward:
         members["forward"] = _linear_forward(kind.forward)
     return type(f"MXTraining{dense_class.__name__}", (Layer, dense_class), members)
 
@@ -203,24 +165,6 @@ def _set_class(module: nn.Module, names: tuple[str, ...] | None) -> None:
             vars(module)[key] = MethodType(type(module).forward, module)
 
 
-def obstacle(module: nn.Module, config: TrainingConfig) -> str | None:
-    """Why switching this module would do nothing. Any weight can be rounded, but MX gradients need our `forward`."""
-    if config.forward is not None:
-        return None
-    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
-        return "MultiheadAttention reads the weight without calling the layer"
-    if (kind := _linear_class(type(module))) is None:
-        if isinstance(module, CONVOLUTIONS):
-            return "convolutions are covered only by forward=; their gradients stay dense"
-        if hasattr(module, "weight"):
-            return f"training covers Linear and Conv1D, not {type(module).__name__}"
-        return "experts are covered only by forward=; their gradients stay dense"
-    forward = inspect.unwrap(module.forward)  # as accelerate's hooks wrap it
-    if getattr(forward, "__func__", forward) is not kind.forward:
-        return f"{type(module).__name__} has a forward of its own"
-    return None
-
-
 def switch(module: nn.Module, name: str, axis: int, config: TrainingConfig) -> None:
     """Train this weight of the module under `config`."""
     own = vars(module)
@@ -240,11 +184,8 @@ def switch_back(module: nn.Module) -> None:
 def update_enclosing(model: nn.Module) -> None:
     """Switch the modules that enclose a layer in quantization-aware training, and no others."""
     for module in model.modules():
-        if (
-            isinstance(module, Layer)
-            or type(module) in (nn.ModuleList, nn.ModuleDict)
-            or uncompiled(module) is not module
-        ):
+        has_no_forward = type(module) in (nn.ModuleList, nn.ModuleDict)
+        if isinstance(module, Layer) or has_no_forward or uncompiled(module) is not module:
             continue
         if has_rounded(module):
             _set_class(module, ())
@@ -252,22 +193,3 @@ def update_enclosing(model: nn.Module) -> None:
                 module.use_nested_tensor = False
         elif isinstance(module, _Switched):
             _set_class(module, None)
-
-
-def turn_off_fast_paths(model: nn.Module) -> None:
-    """In evaluation, torch's transformer encoders would read their linear layers' weights and not call the layers."""
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
-        elif isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0  # Only the fast path reads this.
-
-
-def link_siblings(targets: list[Target], forward: MXConfig) -> None:
-    """Tell each layer which others `quantize_` will cast it with, under one tensor scale."""
-    for group in cast_groups(replace(target, config=forward) for target in targets):
-        for target in group:
-            others: list[Any] = [other.module for other in group if other is not target]
-            siblings = tuple(zip(parameter_tables(others), (other.mx_adapters for other in others), strict=True))
-            for place in target, *target.tied:
-                vars(place.module)["mx_siblings"] = siblings

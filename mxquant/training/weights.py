@@ -6,12 +6,14 @@ At other times it is the dense parameter itself, which optimizers, checkpoints a
 
 import contextlib
 import contextvars
+import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from mxquant._torch_private import keep_eager_calls_eager, no_subclass_functions, tree_leaves, tree_map_only, version_of
@@ -29,7 +31,27 @@ def is_model_running() -> bool:
     return torch.compiler.is_compiling() or _cache.get() is not None or (_tracker.is_bw and torch.is_grad_enabled())
 
 
-def run_model(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def model_methods(cls: type) -> dict[str, Callable[..., Any]]:
+    """Overrides of a module class's methods, within which the model counts as running.
+
+    A method that is given a tensor, such as `encode(x)`, runs the model. One such as `tie_weights()` does not.
+    """
+
+    def override(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(cls, name))
+        def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if name in ("__call__", "forward") or any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
+                return _run_model(getattr(cls, name), self, *args, **kwargs)
+            return getattr(cls, name)(self, *args, **kwargs)
+
+        return method
+
+    own = [name for name in dir(cls) if not hasattr(nn.Module, name) and not name.startswith("__")]
+    methods = [name for name in own if inspect.isfunction(inspect.getattr_static(cls, name))]
+    return {name: override(name) for name in ("__call__", "forward", *methods)}
+
+
+def _run_model(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a method of the model, which then reads rounded weights."""
     cache: _Cache = {}
     token = None if torch.compiler.is_compiling() else _cache.set(cache)

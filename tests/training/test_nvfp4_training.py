@@ -7,7 +7,11 @@ import itertools
 import pytest
 import torch
 from helpers import relative_error
+from ranks import of_all_ranks, run_ranks
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from mxquant import CustomFormat, MXTensor, NVFP4TrainingConfig, fake_quantize, quantize_
@@ -149,3 +153,33 @@ def test_bad_arguments():
         NVFP4TrainingConfig(tiled_weights=16)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         switched(nn.Linear(32, 8))(torch.randn(4, 31))
+
+
+def check_wrappers(rank, size):
+    dense = nn.Sequential(nn.Linear(40, 48), nn.ReLU(), nn.Linear(48, 24))  # A shard of 24 rows cuts a tile.
+    x, grad = torch.randn(size, 20, 40)[rank], torch.randn(size, 20, 24)[rank]
+
+    def gradients(model, x=x, grad=grad):
+        torch.manual_seed(1)
+        return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in products(model, x, grad)[2:]]
+
+    def sharded(model):
+        for module in model[0], model[2], model:
+            fully_shard(module)
+        return model
+
+    def everything(model):
+        model[0].compile(backend="aot_eager")
+        apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, nn.Linear))
+        return sharded(model)
+
+    expected = [sum(of_all_ranks(each)) / size for each in gradients(switched(dense))]
+    for wrap in DistributedDataParallel, sharded, everything:
+        torch.testing.assert_close(gradients(wrap(switched(dense))), expected)
+    on_equal_data = gradients(switched(dense), of_all_ranks(x)[0], of_all_ranks(grad)[0])
+    assert not torch.equal(*of_all_ranks(on_equal_data[0]))
+
+
+@pytest.mark.processes
+def test_ddp_and_fsdp_average_the_ranks_own_gradients_which_have_their_own_noise():
+    run_ranks(check_wrappers, 2)
