@@ -33,8 +33,8 @@ class ElementRounding {
     return to_float(p.lower + ((I32(p.remainder + 128.f) - as_int(128.f) + noise) >> kNoiseBits)) * p.step;
   }
 
-  // A shorter way to a nearest value, with ties either way, for up to 22 mantissa bits: adding a power of two whose
-  // last place is one step rounds the magnitude.
+  // A shorter way to the nearest value, with ties to an even count of steps, for up to 22 mantissa bits: adding a power
+  // of two whose last place is one step rounds the magnitude.
   MXQ_INLINE F32 nearest(F32 magnitude) const {
     magnitude = lesser(magnitude, splat<F32>(max_));
     const F32 addend = F32(greater(I32(magnitude) & kInfBits, splat<I32>(min_normal_)) + ((23 << 23) - mantissa_));
@@ -96,13 +96,20 @@ class FakeQuantizer {
       }
       with_dtype(x_.dtype, [&](auto zero) {
         using T = decltype(zero);
-        format_.rounding == MXQ_ROUND_STOCHASTIC ? round_values<T, true>(strip, buffers)
-                                                 : round_values<T, false>(strip, buffers);
+        with_constant<kMethods>(method(), [&](auto kind) MXQ_LAMBDA { round_values<T, kind>(strip, buffers); });
       });
     });
   }
 
  private:
+  enum Method { kNearest, kGeneral, kStochastic, kMethods };
+
+  // With mantissa bits, a code is even when its count of steps is, so the FPU's own ties are the right ones.
+  Method method() const {
+    if (format_.rounding == MXQ_ROUND_STOCHASTIC) return kStochastic;
+    return format_.rounding == MXQ_ROUND_EVEN && format_.mbits > 0 && format_.mbits < 23 ? kNearest : kGeneral;
+  }
+
   struct Strip {
     int64_t matrix, row, column, offset;  // of its first value
     int64_t height, width, blocks;
@@ -120,11 +127,11 @@ class FakeQuantizer {
 
   // A strip of one row stays in the L1 cache. Taller ones are wider, since memory is slow to read in short runs.
   int64_t blocks_in_a_strip() const {
-    const int64_t blocks = ceil_div(height_ == 1 ? 1024 : 4096, width_);
+    const int64_t blocks = ceil_div(height_ == 1 ? 2048 : 4096, width_);
     return blocks > kLanes / 2 || format_.scale_rule == MXQ_SEARCH ? round_up(blocks, kLanes) : blocks;
   }
 
-  // Calls body(strip, buffers) with the maxima of the strip's columns in `buffers`.
+  // Calls body(strip, buffers) with the maxima of the strip's columns in `buffers`, if they are needed.
   template <class Body>
   int32_t for_each_strip(const mxq_context& context, Body body) const {
     return parallel(context, x_.outer * bands_ * strips_, height_ * strip_width_, [&](int64_t begin, int64_t end) {
@@ -141,7 +148,8 @@ class FakeQuantizer {
       store(buffers.block_of + strip_width_, splat<I32>(int32_t(blocks - 1)));
       for (int64_t index = begin; index < end; ++index) {
         const Strip strip = strip_at(index);
-        with_dtype(x_.dtype, [&](auto zero) { column_maxima<decltype(zero)>(strip, buffers.maxima); });
+        if (!is_read_directly())
+          with_dtype(x_.dtype, [&](auto zero) { column_maxima<decltype(zero)>(strip, buffers.maxima); });
         body(strip, buffers);
       }
       return MXQ_OK;
@@ -167,11 +175,23 @@ class FakeQuantizer {
     }
   }
 
+  // Blocks of whole vectors in one row are read where they are, without the maxima of columns.
+  MXQ_INLINE bool is_read_directly() const { return height_ == 1 && width_ % kLanes == 0 && x_.inner % width_ == 0; }
+
   // The maxima of kLanes blocks from `first` on, with zeros for those past the strip's end.
   MXQ_INLINE I32 block_maxima(const int32_t* columns, const Strip& strip, int64_t first) const {
     if (width_ == 1) return load<I32>(columns + first);
     I32 v[kLanes];
-    if (width_ <= kLanes && (first + kLanes) * width_ <= strip.width) {
+    if (is_read_directly()) {
+      with_dtype(x_.dtype, [&](auto zero) MXQ_LAMBDA {
+        const auto* const x = static_cast<const decltype(zero)*>(x_.data) + strip.offset + first * width_;
+        unroll<kLanes>([&](auto b) MXQ_LAMBDA {
+          v[b] = I32{};
+          for (int64_t i = 0, end = first + b < strip.blocks ? width_ : 0; i < end; i += kLanes)
+            v[b] = greater(v[b], magnitude_bits(load_floats(x + b * width_ + i)));
+        });
+      });
+    } else if (width_ <= kLanes && (first + kLanes) * width_ <= strip.width) {
       const I32 inside = lane_index() < int32_t(width_);
       unroll<kLanes>([&](auto b) MXQ_LAMBDA { v[b] = load<I32>(columns + (first + b) * width_) & inside; });
     } else {
@@ -319,7 +339,7 @@ class FakeQuantizer {
     }
   }
 
-  template <class T, bool kStochastic>
+  template <class T, int kMethod>
   void round_values(const Strip strip, const Buffers buffers) const {
     // Copies, which the stores cannot alias.
     const ElementRounding rounding = rounding_;
@@ -330,27 +350,36 @@ class FakeQuantizer {
     const uint32_t rows = format_.transposed ? round_up(x_.length, format_.block_height) : x_.length;
     const uint32_t columns = format_.transposed ? x_.inner : round_up(x_.inner, format_.block_width);
     const uint32_t advance = kLanes * (format_.transposed ? rows : 1);
-    const int64_t ahead = strip.width * sizeof(T);
+    const int64_t ahead = strip.width * sizeof(T), width = width_;
     for (int64_t row = 0; row < strip.height; ++row) {
       const T* const x = static_cast<const T*>(x_.data) + strip.offset + row * x_.inner;
       T* const out = static_cast<T*>(out_) + strip.offset + row * x_.inner;
       U32 index = numbers(strip.matrix, strip.row + row, strip.column, rows, columns);
-      for (int64_t i = 0; i < strip.width; i += kLanes, index += advance) {
+      const auto round_vector = [&](int64_t i, int64_t count, F32 scale, F32 multiplier) MXQ_LAMBDA {
         prefetch(x + i, ahead);
-        const int32_t first = buffers.block_of[i];
-        const I32 lanes = load<I32>(buffers.block_of + i) - first;
-        const F32 value = load_floats(x + i, strip.width - i),
-                  scale = permute(load<F32>(buffers.scales + first), lanes);
+        const F32 value = load_floats(x + i, count);
         F32 magnitude = F32(magnitude_bits(value));
-        magnitude = divides ? magnitude / scale : magnitude * permute(load<F32>(buffers.multipliers + first), lanes);
-        if constexpr (kStochastic) {
+        magnitude = divides ? magnitude / scale : magnitude * multiplier;
+        if constexpr (kMethod == kStochastic) {
           const U32 bits = random_bits((index >> 1) * kGolden + stream.state, stream.key);
           magnitude = rounding(magnitude, I32((index & 1) != 0 ? bits >> kNoiseBits : bits & 0xFFFF));
+          index += advance;
         } else {
-          magnitude = rounding(magnitude);
+          magnitude = kMethod == kNearest ? rounding.nearest(magnitude) : rounding(magnitude);
         }
         const F32 element = F32(I32(magnitude) | (I32(value) & ~kAbsMask)) + zero;
-        store_floats(out + i, saturate(element * scale, limit), strip.width - i);
+        store_floats(out + i, saturate(element * scale, limit), count);
+      };
+      int64_t i = 0;
+      for (int64_t block = 0; width % kLanes == 0 && i + width <= strip.width; ++block) {  // a scale for each vector
+        const F32 scale = splat<F32>(buffers.scales[block]), multiplier = splat<F32>(buffers.multipliers[block]);
+        for (const int64_t end = i + width; i < end; i += kLanes) round_vector(i, kLanes, scale, multiplier);
+      }
+      for (; i < strip.width; i += kLanes) {
+        const int32_t first = buffers.block_of[i];
+        const I32 lanes = load<I32>(buffers.block_of + i) - first;
+        round_vector(i, strip.width - i, permute(load<F32>(buffers.scales + first), lanes),
+                     permute(load<F32>(buffers.multipliers + first), lanes));
       }
     }
   }

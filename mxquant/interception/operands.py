@@ -102,4 +102,7 @@ def _gathers_experts(layout: Tensor, index: Any) -> bool:
 
 def _is_view(result: Any, x: Tensor) -> bool:
     first = result[0] if isinstance(result, tuple | list) and result else result
-    return type(first) is Tensor and first.layout == torch.strided and first.untyped_storage() is x.untyped_storage()
+    if type(first) is not Tensor or first.layout != torch.strided:
+        return False
+    # Under torch.func, results are wrappers that have no storage.
+    return torch.func.debug_unwrap(first).untyped_storage() is torch.func.debug_unwrap(x).untyped_storage()

@@ -26,7 +26,7 @@ from mxquant.simulation.running import RunningModules
 from mxquant.tensor import DecodedView, MXTensor
 from mxquant.tensor.calls import autocast_dense
 
-_UNSEEN = "no product was seen; it did not run, or runs in a fused kernel or an op that simulate does not know"
+_UNSEEN = "no product was seen; it has none, did not run, or runs in a kernel that simulate cannot look into"
 _NOT_PICKED = "not picked by filter_fn"
 # The parameters from which a parametrization, or pruning or an older weight_norm, computes a weight.
 _COMPUTED = re.compile(r"\bparametrizations\.(\w+)\.original\d*$|\b(weight)_(?:orig|g|v)$")
@@ -124,7 +124,11 @@ class _Simulator(ProductMode):
                 self.record.skipped[self._name(module)] = self._why_no_attention(module) or _UNSEEN
 
     def product(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
-        if (parsed := equation(name, args)) is None or not parsed.summed:
+        if getattr(func, "namespace", None) == "mxquant":  # Our own `linear` op takes packed bytes.
+            return None
+        if (parsed := equation(name, args)) is None:
+            self._note_unknown(name)
+        if parsed is None or not parsed.summed:
             return None
         factors, module = args[parsed.start : parsed.start + 2], self.running.innermost
         places = [self._place(x) for x in factors]
@@ -161,6 +165,8 @@ class _Simulator(ProductMode):
 
     def other(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         self.operands.writes.clear()  # An optimizer's steps would pile up there.
+        if name == "flex_attention":
+            self._note_unknown(name)
         if func is F.embedding and self.formats.weights is not None and (place := self._place(args[1])):
             why = self._why_no_layer(place) or (None if weight_axes(place.module) else "not a plain embedding")
             if formats := self._formats(place.fqn, why, ["weights"], args[1:2], has_backward_products=False):
@@ -194,6 +200,11 @@ class _Simulator(ProductMode):
         applied.update(self.record.rounded.get(key, ()))
         self.record.rounded[key] = tuple(role for role in _Formats._fields if role in applied)
         return tuple(chosen[role] for role in (*roles, "gradients"))
+
+    def _note_unknown(self, name: str) -> None:
+        """Record a call that may be attention, and that cannot be rounded. Weights are listed as unseen anyway."""
+        if (module := self.running.innermost) is not None and self.formats.attention is not None:
+            self.record.skipped[self._name(module)] = f"simulate cannot take apart its call of {name}"
 
     def _place(self, x: Tensor) -> Target | None:
         """The parameter or buffer that a factor is, or is a view or cast of. A tied one goes by the running module."""

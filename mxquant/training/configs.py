@@ -36,7 +36,22 @@ class MXTrainingConfig(TrainingConfig):
     """Linear layers keep their dense weights, and compute both backward products from operands in MX blocks of 32.
 
     The default is the MXFP4 recipe of Tseng, Yu and Park (2025), whose gradients are unbiased. The noise comes from
-    torch's default generator, as dropout's does.
+    torch's default generator, as dropout's does. Ragged blocks are padded. The `state_dict` does not change, and a
+    second `quantize_` call changes the options of the layers that it picks. Frozen weights stay frozen.
+
+    In quantization-aware training, which `forward` turns on:
+
+    - `layer.weight` gives the rounded values in the `forward` of a module around the layer, in another of its methods
+      that is passed a tensor, and in compiled code. A write such as `weight.clamp_(...)` or `weight.data = ...` goes to
+      the dense parameter, and one to a view of it raises an error. Elsewhere, `layer.weight` is the dense parameter.
+    - The modules around a layer get subclasses of the same name until it is packed. accelerate's hooks can be added
+      before or after, and an optimizer can step inside the backward pass.
+    - Weights that are not used by calling a linear layer, such as experts, match the packed model to the bit under
+      `no_grad`. With gradients they are a dense rounded copy, which adds up in another order and is kept until the
+      backward pass, and their backward products stay dense. Experts with an `activation_dtype` train under
+      `torch.compile` only in bfloat16.
+    - A stochastic `forward` draws new weights each time, so no one set of them is the final one.
+    - Under FSDP's `MixedPrecisionPolicy`, the `param_dtype` copy is rounded, so pack a model of that dtype.
 
     Args:
         elem_dtype: the operands' element type, by name or as the matching torch dtype.

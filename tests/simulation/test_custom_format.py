@@ -120,7 +120,7 @@ def test_a_custom_format_that_equals_a_built_in_one_gives_its_values():
 
 def test_every_backend_gives_the_reference_s_values(backend, device):
     blocks = [1, 2, 3, 8, 16, 17, 32, 100, 10**9, None, (16, 16), (3, 5), (1, 4), (4, 1), (128, 128)]
-    shapes = [(1, 1), (5, 67), (33, 48), (2, 19, 3), (3, 2, 35, 20), (20, 1, 1), (3, 4500)]
+    shapes = [(1, 1), (5, 67), (33, 48), (70, 96), (2, 19, 3), (3, 2, 35, 20), (20, 1, 1), (3, 4500)]
     for block, (scale, rule) in itertools.product(blocks, SCALES):
         name = random.choice([*FLOATS, *INTEGERS, "e7m23", "int25"])
         format = CustomFormat(name, block, scale, rule, random.choice(list(MODES)))

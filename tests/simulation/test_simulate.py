@@ -11,6 +11,7 @@ from helpers import relative_error
 from tiny_models import IDS, logits, snapshot, tiny
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -227,12 +228,33 @@ def test_it_lists_what_it_could_not_round():
     assert str(simulation).splitlines() == [
         "Rounded normed.weight: weights, activations, gradients",
         "Rounded packed.weight: activations, gradients",
-        "Skipped cell.weight_ih, cell.weight_hh, attention: no product was seen; it did not run, or runs in a fused "
-        "kernel or an op that simulate does not know",
+        "Skipped cell.weight_ih, cell.weight_hh, attention: no product was seen; it has none, did not run, or runs in "
+        "a kernel that simulate cannot look into",
         "Skipped packed.weight: the weight is packed, and keeps its own format",
         "Skipped wide.weight: an operand is torch.float64",
         "Skipped table: a buffer, not a weight",
     ]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called")
+@pytest.mark.parametrize(
+    "name, fn",
+    [
+        ("einsum", lambda _, x: torch.einsum("bhqd,bhkd,bhke->bhqe", x, x, x)),
+        ("flex_attention", lambda _, x: flex_attention(x, x, x)),
+    ],
+)
+def test_it_lists_attention_that_it_cannot_take_apart(name, fn):
+    with simulate(model := Calls(fn), attention=Q) as simulation:
+        model(torch.randn(1, 2, 16, 16))
+    assert str(simulation) == f"Rounded nothing\nSkipped Calls: simulate cannot take apart its call of {name}"
+
+
+def test_torch_func_transforms():
+    model, x = Calls(lambda m, x: x @ m.w.T, w=torch.randn(4, 16)), torch.randn(3, 16)
+    with simulate(model, W, A):
+        out, jacobian = torch.vmap(model)(x), torch.func.jacrev(model)(x[0])
+    assert_close((out, jacobian), (rounded(x, A) @ rounded(model.w, W).T, rounded(model.w, W)))
 
 
 def test_it_leaves_no_trace_and_other_models_alone():
