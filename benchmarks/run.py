@@ -20,6 +20,7 @@ SCRIPTS = {
     "checkpoints.md": ["loading.py"],
     "distributed.md": ["all_reduce.py"],
     "fbgemm.md": ["rowwise.py"],
+    "simulation.md": ["fake_quantize.py"],
     "training.md": ["training.py --text TEXT --seeds 0", "training.py --text TEXT --seeds 0 --width 512"],
 }
 

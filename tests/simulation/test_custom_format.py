@@ -8,8 +8,11 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torchao.quantization import FqnToConfig
 
-from mxquant import CustomFormat, Float8Config, MXConfig, backends, fake_quantize, reference
+import mxquant
+from mxquant import CustomFormat, Float8Config, MXConfig, MXTensor, backends, fake_quantize, reference
 from mxquant.formats import ELEMENTS, SCALE_RULES
 from mxquant.ops import draw_seed
 
@@ -245,3 +248,21 @@ def test_a_format_is_a_value_that_can_be_stored():
 def test_bad_formats_name_the_field_and_what_it_accepts(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda format, model: MXTensor.from_hp(model[0].weight, format),
+        lambda format, model: MXConfig(elem_dtype=format),
+        lambda format, model: MXConfig(activation_dtype=format),
+        lambda format, model: mxquant.MXTrainingConfig(elem_dtype=format),
+        lambda format, model: mxquant.MXTrainingConfig(forward=format),
+        lambda format, model: mxquant.quantize_(model, format),
+        lambda format, model: mxquant.quantize_(model, FqnToConfig({"0": format})),
+        lambda format, model: mxquant.gptq_(model, format, [torch.ones(2, 32)]),
+    ],
+)
+def test_an_attempt_to_pack_one_says_that_it_is_for_simulation(pack):
+    with pytest.raises((TypeError, ValueError), match=r"for simulation only.* fake_quantize or simulate"):
+        pack(CustomFormat("int4", 8), nn.Sequential(nn.Linear(32, 4)))
