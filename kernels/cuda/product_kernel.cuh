@@ -222,10 +222,14 @@ MXQ_DEVICE void multiply_stages(const Product& p, const Share& share) {
               : multiply_steps<kDtype, Tile, kAll, kStrips>(p, share, reader, own_end);
 }
 
-// The grid is [tiles of outputs, tiles of rows, splits]. With few rows of narrow codes, a multiprocessor has registers
-// for a second thread block, so the next product can start early.
+// The thread blocks that a multiprocessor has registers for. A second one lets the next product start early, but only
+// the smallest kernels fit twice without spilling.
 template <int32_t kDtype, class Tile>
-__global__ void __launch_bounds__(kCopiers + (kWarp << kWarpBits), Tile::kFewRows&& Tile::kBits < 8 ? 2 : 1)
+constexpr int kResidentBlocks = kDtype == MXQ_BFLOAT16 && Tile::kBits < 8 && Tile::kFewRows ? 2 : 1;
+
+// The grid is [tiles of outputs, tiles of rows, splits].
+template <int32_t kDtype, class Tile>
+__global__ void __launch_bounds__(kCopiers + (kWarp << kWarpBits), (kResidentBlocks<kDtype, Tile>))
     product_kernel(const Product p) {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
   const Plan& plan = p.plan;

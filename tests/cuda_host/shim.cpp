@@ -312,7 +312,8 @@ void note_banks(uint32_t offset, int bytes) {
 void start_copy(uint32_t offset, const void* from, int bytes, int wanted) {
   if (offset + bytes > shared_memory.size() * sizeof(uint4)) fault(cudaErrorLaunchFailure);
   Copy copy = {static_cast<char*>(checked(dynamic_shared() + offset, bytes)), bytes, {}, own_fiber().groups};
-  if (wanted) memcpy(copy.value, checked(from, bytes), wanted);
+  // As under compute-sanitizer, a partial copy reads all of its bytes.
+  if (wanted) memcpy(copy.value, checked(from, bytes), bytes), memset(copy.value + wanted, 0, bytes - wanted);
   memcpy(copy.to, &kPoison, bytes);
   own_fiber().copies.push_back(copy);
 }
