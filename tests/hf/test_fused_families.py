@@ -9,7 +9,6 @@ from helpers import relative_error
 
 from mxquant import MXConfig, quantize_
 
-NEW = ["SmolLM3", "Olmo2", "Olmo3", "Phi3", "Ministral3", "Gemma3", "Gemma4", "Gemma4Unified", "Qwen3_5", "Qwen3_5Moe"]
 GREEDY = dict(do_sample=False, max_new_tokens=20, eos_token_id=None, pad_token_id=0, suppress_tokens=[IMAGE, 638])
 
 
@@ -49,7 +48,7 @@ def test_every_fused_family_has_a_model(hf):
     assert {row.prefix for row in hf.families.FAMILIES.values() if row.prefix and row.program} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("family", NEW)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_greedy_tokens(pair, family):
     model, summary, twin = pair(family)
     assert relative_error(logits(model), logits(twin)) < 5e-4
