@@ -129,7 +129,7 @@ typedef struct {
   mxq_matrix router, gate_up, down;
   int32_t top_k;       /* 0 if the layer has no experts */
   int32_t renormalize; /* the softmax is over the chosen experts, not over all */
-  int32_t clamped;     /* gpt-oss: gate and up alternate and are clamped to `limit`; otherwise the gates come first */
+  int32_t clamped;     /* gate and up alternate and are clamped to `limit`; otherwise the gates come first */
   float alpha, limit;
   int32_t activation; /* an mxq_activation, unless `clamped` */
   mxq_values scales;  /* null, or a factor for each expert's output */

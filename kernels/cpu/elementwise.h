@@ -84,7 +84,7 @@ void apply_gate(int64_t kind, const float* gate, const float* up, float* out, in
     store_floats(out + i, activation(kind, load_floats(gate + i, left)) * load_floats(up + i, left), left);
 }
 
-// gpt-oss's activation, of `length` pairs (gate, up).
+// A SwiGLU whose inputs are clamped, of `length` pairs (gate, up).
 void clamped_swiglu(const float* pairs, float* out, int64_t length, float alpha, float limit) {
   for (int64_t i = 0; i < length; i += kLanes) {
     const int64_t left = 2 * (length - i), second = lesser<int64_t>(kLanes, left);

@@ -71,7 +71,14 @@ def _transform(module: nn.Module, config: TrainingConfig, *, parameter_name: str
         check_dense(name, weight := getattr(module, name))
         if not isinstance(weight, MXTensor):
             layers.switch(module, name, axes[name], config)
+    if config._rounds_output:
+        module.register_forward_pre_hook(_keep_fast_path_off)
     return module
+
+
+@picklable
+def _keep_fast_path_off(module: nn.Module, args: object) -> None:
+    """torch's TransformerEncoderLayer calls its layers if one has a hook. torchao does not show us that parent."""
 
 
 def _obstacle(module: nn.Module, config: TrainingConfig) -> str | None:

@@ -136,6 +136,14 @@ def test_evaluation_sees_the_forward_pass_of_training():
     assert relative_error(dense(x, src_key_padding_mask=padding), trained) > 1e-2
 
 
+def test_evaluation_rounds_after_torchaos_quantize_too(oracle):
+    model, x = nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True), torch.randn(2, 6, 32)
+    oracle("torchao.quantization").quantize_(model, NVFP4TrainingConfig())
+    trained = model(x)
+    with torch.no_grad():
+        assert relative_error(model.eval()(x), trained) < 1e-4
+
+
 def test_a_switched_model_is_stored_and_packed_like_any_other(oracle):
     model, x = switched(nn.Sequential(nn.Linear(32, 8)), hadamard=False), torch.randn(4, 32)
     torch.save(model, file := io.BytesIO())
