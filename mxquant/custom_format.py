@@ -92,7 +92,10 @@ class CustomFormat:
     @property
     def element(self) -> Element:
         name = str(self.elem_dtype)
-        return ELEMENTS.get(name) or Element(name, *_ELEMENTS[name], twos_complement=name.startswith("int"))
+        if name in ELEMENTS:
+            return ELEMENTS[name]
+        ebits, mbits, bias, max_code = _ELEMENTS[name]
+        return Element(name, ebits, mbits, bias, max_code, twos_complement=name.startswith("int"))
 
     @property
     def scale_type(self) -> str:

@@ -171,7 +171,7 @@ def e8m0_scales(amax: Tensor, format: AnyFormat, noise: Tensor | None = None) ->
             "rceil": int((element.max / 2**element.emax - 1) * _MANTISSA) + 1,
             "nearest": math.ceil((math.sqrt(2) - 1) * _MANTISSA),
         }
-        up = fraction >= first_up[format.scale_rounding]
+        up = fraction >= first_up[str(format.scale_rounding)]
     emax, cap = element.emax, 254 - element.emax
     if isinstance(format, Format) and format.fbgemm and element.mbits == 0:
         emax, cap = 3, 252
@@ -230,7 +230,9 @@ def scale_values(scale: Tensor, tensor_scale: Tensor | None, format: Format) -> 
         return scale
     if tensor_scale is not None and not format.rowwise:
         tensor_scale = tensor_scale.reshape(())
-    return decode(scale, _E4M3) / tensor_scale if format.reciprocal else _byte_values(scale, tensor_scale)
+    if format.reciprocal and tensor_scale is not None:
+        return decode(scale, _E4M3) / tensor_scale
+    return _byte_values(scale, tensor_scale)
 
 
 def _multipliers(scale: Tensor, tensor_scale: Tensor | None) -> Tensor:

@@ -16,7 +16,8 @@ from mxquant.interception.equations import SIGNATURES
 from mxquant.interception.operands import Operands
 from mxquant.quantize import Target
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 class ProductMode(TorchFunctionMode):

@@ -74,7 +74,7 @@ def _dense_property(name: str) -> property:
     def write(self: "PackedLayer", x: Tensor | None) -> None:
         if self.format not in MX_FORMATS:
             return setattr(self.unpack_(), name, x)
-        vars(self)[name] = None if x is None else self.encoded(name, x)
+        self.__dict__[name] = None if x is None else self.encoded(name, x)
 
     return property(read, write)
 
@@ -123,7 +123,7 @@ class PackedLayer(cache_utils.DynamicLayer):
 
     def unpack_(self) -> Any:
         dense = {name: self.decoded(name, vars(self)[name]) for name in ("keys", "values")}
-        vars(self).update(dense)
+        self.__dict__.update(dense)
         set_format_(self, None)
         return self
 
@@ -154,7 +154,7 @@ def stored(layer: Any) -> Any:
 
 def set_format_(layer: Any, format: str | None, size: int = 0, dtype: torch.dtype = DENSE_DTYPES[0]) -> None:
     """Say what the layer's tensors hold: packed rows for heads of this size and dtype, or with None dense values."""
-    plain = getattr(layer, "plain_class", type(layer))
+    plain: Any = getattr(layer, "plain_class", type(layer))
     layer.__class__ = plain if format is None else _packed_class(plain)
     facts = {"format": format, "head_sizes": {"keys": size, "values": size}, "dense_dtype": dtype}
     for name, value in facts.items():
