@@ -14,6 +14,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import gguf
 import torch
 import transformers
 from _command import mxquant
@@ -81,7 +82,8 @@ def ours(name, model):
         size = sum(file.stat().st_size for file in [*out.glob("*.safetensors")] or [out])
         config = {} if kind == "gguf" else json.loads((out / "config.json").read_text())["quantization_config"]
         row = {"file": size, "seconds": seconds, "peak": peak, "portable": config.get("quant_method") != "mxquant"}
-        return hf.load(out, dtype="float32"), row | {"bytes": model_bytes(hf.load(out))}
+        weights = sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(out).tensors) if kind == "gguf" else size
+        return hf.load(out, dtype="float32"), row | {"bytes": weights}
 
 
 def prose_and_code(model, path, windows):
