@@ -78,7 +78,7 @@ def test_generate_within_a_budget(dense, capsys):
         ("--skip re:(", "not a valid regular expression"),
         ("--calibration-tokens 512 --bits 5 --no-gptq", "no effect without --gptq"),
         ("--distill --elem-dtype fp6_e3m2 --format gguf", "gguf cannot express"),
-        ("--bits 5 --hadamard --format compressed-tensors", "compressed-tensors cannot express"),
+        ("--bits 5 --hadamard --format gguf", "gguf cannot express"),
     ],
 )
 def test_mistakes_are_refused_before_any_text_is_written(quantize, tmp_path, monkeypatch, options, message):

@@ -231,7 +231,7 @@ def test_tokens_beyond_the_vocabulary_do_no_harm_unused(mxquant):
         ("quantize dense out --gptq --text empty", "empty is too short: it has 0 tokens"),
         ("quantize dense out --gptq --text absent", "No such file or directory: 'absent'"),
         ("quantize dense out --nvfp4 --text text", "--text text has no effect without --gptq"),
-        ("quantize dense out --gptq --hadamard --format compressed-tensors", "compressed-tensors cannot express"),
+        ("quantize dense out --gptq --hadamard --format gguf", "gguf cannot express"),
         ("eval dense --gptq --text short", "the second half of short is too short"),
         ("generate narrow w13", "the prompt gives the token 'w13' with id 16, but the model's vocabulary ends at 15"),
         ("eval narrow --text text", "text gives the token 'w16' with id 19"),

@@ -99,7 +99,7 @@ def test_a_budget_above_the_dense_size_still_gives_a_packed_checkpoint(hf, sourc
 def test_a_family_that_gguf_lacks_is_refused_before_a_weight_is_read(hf, source, monkeypatch, arguments):
     dense = source(tiny("falcon", vocab_size=640))
     monkeypatch.setattr("mxquant.checkpoint.stored.Stored.__getitem__", lambda *_: pytest.fail("a weight was read"))
-    with pytest.raises(ValueError, match=r"gguf cannot express this model.*FalconForCausalLM"):
+    with pytest.raises(ValueError, match=r"GGUF is written for.*FalconForCausalLM"):
         hf.quantize(dense, format="gguf", **arguments)
 
 

@@ -59,14 +59,7 @@ def test_a_recipe_is_applied_as_quantize_applies_it(hf, dense):
         ({"text": "book.txt", "config": NVFP4}, ValueError, "no effect without gptq=True"),
         ({"gptq": True, "calibration_tokens": 0}, ValueError, "not a positive whole number"),
         ({"device": "abacus"}, ValueError, "device='abacus' cannot be used"),
-        (
-            {
-                "config": MXConfig(round_scales_to_power_of_2=False, activation_dtype="fp4_e2m1"),
-                "format": "compressed-tensors",
-            },
-            ValueError,
-            "does not support NVFP4 activations.*leave out activation_dtype=",
-        ),
+        ({"config": "fp6_e3m2", "format": "compressed-tensors", "gptq": True}, ValueError, "cannot express"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_text_is_written(hf, dense, monkeypatch, arguments, error, message):
