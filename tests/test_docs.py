@@ -24,7 +24,9 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 # A placeholder such as MODEL, input that the reader supplies, minutes of work, or a model of 360M parameters or more.
-ONLY_PARSED = re.compile(r"[A-Z_]+|chat|-|eval|--(gptq|distill|bits|size|text)(=.*)?|.*/.*-(360M|[\d.]+[bB])\b.*")
+ONLY_PARSED = re.compile(
+    r"[A-Z_]+|chat|-|eval|--(gptq|distill|bits|size|text)(=.*)?|smol\.gguf|.*/.*-(360M|[\d.]+[bB])\b.*"
+)
 
 
 def blocks(page, *languages):
