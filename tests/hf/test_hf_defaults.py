@@ -131,3 +131,23 @@ def test_an_encoder_gets_eight_bits_and_is_calibrated_only_if_asked(hf, oracle, 
     assert not hasattr(model.quantization_summary.weights, "singular")
     assert cli.main(["eval", str(folder), "--bits", "6", "--gptq", "--tokens", "512"]) == 0
     assert "of the built-in text" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("template", ["{{ raise_exception('no system message') }}", "{# writes nothing #}"])
+def test_a_chat_template_that_refuses_a_question_does_not_stop_calibration(hf, source, template):
+    byte_level(chat_template=template).save_pretrained(folder := source(tiny(vocab_size=640)))
+    assert not hf.quantize(folder).quantization_summary.weights.uncalibrated
+
+
+def test_samples_stay_within_a_short_table_of_positions(hf):
+    from mxquant.hf.workflow import tokens
+
+    tokenizer = byte_level(chat_template="{{ messages[0].content[:2] }}")  # The prompts then differ in length.
+    assert torch.cat(tokens.sample(tiny("gpt2", vocab_size=640, n_positions=16), tokenizer, 256)).shape == (16, 16)
+
+
+def test_a_model_with_packed_experts_asks_for_a_format_for_the_rest(hf, source, tmp_path):
+    hf.save(hf.quantize(source(dense_model("GptOss").bfloat16()), gptq=False), tmp_path / "out", "gpt-oss")
+    with pytest.raises(ValueError, match="already quantized; to pack its dense layers too, name a format"):
+        hf.quantize(tmp_path / "out", destination=tmp_path / "again")
+    assert formats_of(hf.quantize(tmp_path / "out", "mxint8", destination=tmp_path / "again"), "attn") == {"MXINT8"}

@@ -171,6 +171,8 @@ def quantize(
     model = run(source, options, calibration, None if text is None else read_text(text, calibration.tokens or 0))
     # A packed folder can still be converted to a file.
     if path is not None and not model.quantization_summary.weights.quantized and not formats.is_file(options.format):
+        if options.is_default and not skip and plan(model).targets:
+            raise ValueError(f"{source.name} is already quantized; to pack its dense layers too, name a format")
         raise ValueError(f"{source.name} has no dense weights to quantize")
     return model
 

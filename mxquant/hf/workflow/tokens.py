@@ -138,8 +138,10 @@ def _prompts(tokenizer: Any) -> list[list[int]]:
     prompts = [_start(tokenizer) + tokenizer(text, add_special_tokens=False)["input_ids"] for text in _OPENINGS]
     for number, question in enumerate(_QUESTIONS if tokenizer.chat_template else ()):
         messages = [{"role": "user", "content": question}]
-        chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
-        prompts.insert(6 * number + 2, chat["input_ids"])
+        # A template is the model's own code. It may raise for want of a system message, say, or write nothing.
+        with contextlib.suppress(Exception):
+            if ids := tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False):
+                prompts.insert(6 * number + 2, ids)
     return prompts
 
 
@@ -167,7 +169,9 @@ def sample(model: Any, tokenizer: Any, tokens: int, seed: int = 0, length: int =
     length, generator, samples = window_length(model, length), torch.Generator().manual_seed(seed), []
     count = max(1, tokens // length)
     prompts = _random_prompts(model, count, generator) if tokenizer is None else _prompts(tokenizer)
-    rows = [torch.tensor(prompts[i % len(prompts)][: length // 2]) for i in range(count)]
+    # A batch writes until its shortest prompt is a whole sample, and its longest must then still fit the context.
+    longest = min(length // 2, min(map(len, prompts)) + window_length(model, 2 * length) - length)
+    rows = [torch.tensor(prompts[i % len(prompts)][:longest]) for i in range(count)]
     check_ids(torch.cat(rows), model, tokenizer, "the text that starts the samples")
 
     def draw(ids: Tensor, scores: Tensor) -> Tensor:
