@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from family_models import dense_model
 from quantize import architectures
 from safetensors.torch import load_file, save_file
 from servers import RefusedError, SGLang, decode
@@ -278,6 +279,17 @@ def test_vllm_computes_the_models_logits(hf, vllm, tmp_path, config):
     hf.save(model := calibrated("llama", config, dtype=torch.float32), tmp_path, CT)
     assert_served(vllm, tmp_path, model, atol=1e-6)
     torch.testing.assert_close(vllm.read(tmp_path, IDS[0].tolist())["logits"], logits(model)[0], rtol=0, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:only vLLM")
+def test_vllm_rotates_a_layer_whose_keys_are_its_values(hf, vllm, tmp_path):
+    model = dense_model("Gemma4", enable_moe_block=False)
+    quantize_(model, MXConfig(hadamard=True), lambda _, fqn: bool(re.search(r"\.(self_attn|mlp)\.\w+_proj", fqn)))
+    hf.save(model, tmp_path, CT)
+    served, keys = vllm.load(tmp_path), model.model.layers[1].self_attn.k_proj.weight.dequantize()
+    for projection in "k_proj", "v_proj":
+        torch.testing.assert_close(served[f"model.layers.1.self_attn.{projection}"], keys, rtol=0, atol=1e-6)
+    assert snapshot(hf.load(tmp_path)) == snapshot(model)
 
 
 @pytest.mark.filterwarnings("ignore:only servers", "ignore:Not calibrated")

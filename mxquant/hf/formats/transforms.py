@@ -32,7 +32,9 @@ def rotated_layers(model: Any, packed: Mapping[str, MXTensor], stored: Mapping[s
             )
         if f"{layer}.bias" in stored:
             raise ValueError(f"vLLM cannot apply a Hadamard rotation to {layer}, which has a bias; leave out hadamard=")
-    return sizes
+    # Some of Gemma 4's layers use their keys as values. vLLM builds a v_proj there too, and looks for its transform.
+    values = {layer.replace(".k_proj", ".v_proj"): size for layer, size in sizes.items()}
+    return sizes | {layer: size for layer, size in values.items() if f"{layer}.weight" not in stored}
 
 
 def describe(targets: Mapping[int, list[str]]) -> dict[str, Any]:
