@@ -41,8 +41,8 @@ class RunningModules:
                     yield
             finally:
                 self._is_tracking = False
-                while self._stack:  # KeyboardInterrupt skips the hooks.
-                    self._pop()
+                # KeyboardInterrupt skips the hooks. If it came in a backward pass, autograd has dropped the mode.
+                self._stack.clear()
 
     @property
     def innermost(self) -> nn.Module | None:
@@ -73,16 +73,13 @@ class RunningModules:
 
     def _exit(self, module: nn.Module, args: Any, output: Any) -> None:
         if self.innermost is module:
-            self._pop()
+            if self._stack.pop().entered_mode:
+                self._mode.__exit__(None, None, None)
             if self._is_checkpointed and not self._stack:
                 self._is_checkpointed = False
                 for x in tree_leaves(output):
                     if isinstance(x, Tensor) and x.grad_fn is not None:
                         x.register_hook(self._check_still_tracking)
-
-    def _pop(self) -> None:
-        if self._stack.pop().entered_mode:
-            self._mode.__exit__(None, None, None)
 
     def _check_still_tracking(self, grad: Tensor) -> None:
         if not self._is_tracking:

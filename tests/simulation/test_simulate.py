@@ -286,6 +286,22 @@ def test_checkpointing_changes_nothing_and_needs_backward_inside_the_block(hf, r
         late.backward()
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_interrupt_while_a_checkpoint_is_repeated_leaves_no_trace(reentrant):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, x = nn.Linear(8, 8), torch.randn(2, 8, requires_grad=True)
+    expected = model(x)
+    with torch.device("meta"):  # This is a mode too, which must stay on.
+        with pytest.raises(KeyboardInterrupt), simulate(model, weights=W):
+            loss = checkpoint(model, x, use_reentrant=reentrant).sum()
+            with model.register_forward_pre_hook(interrupt):
+                loss.backward()
+        assert torch.empty(1).is_meta
+    assert torch.equal(model(x), expected)
+
+
 def test_a_checkpointed_function_with_its_own_product_is_refused():
     model = Calls(lambda m, x: checkpoint(lambda x: x @ m.w, x, use_reentrant=False), w=torch.randn(8, 8))
     with simulate(model, W), pytest.raises(RuntimeError, match="pass a module to checkpoint"):
