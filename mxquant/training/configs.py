@@ -10,8 +10,8 @@ from torch import Tensor
 from mxquant._messages import type_name
 from mxquant._pickling import picklable
 from mxquant._torchao import AOBaseConfig
-from mxquant.config import MXConfig
-from mxquant.formats import Format, block_format, check_choice
+from mxquant.config import MXConfig, as_config
+from mxquant.formats import Format, block_format, check_choice, named_scale_type
 from mxquant.ops.gradients import nvfp4_values, nvfp4_weight
 from mxquant.tensor.calls import autocast_dense
 
@@ -57,13 +57,13 @@ class MXTrainingConfig(TrainingConfig):
         elem_dtype: the operands' element type, by name or as the matching torch dtype.
         stochastic_casting: round each value up or down at random. False rounds to nearest, which is biased.
         hadamard: first rotate both operands by one Hadamard matrix with random signs, which spreads outliers.
-        forward: run the forward pass as the model would after `quantize_` with this config, with a straight-through
-            gradient. That covers every weight that it would pack, however the model uses it. None leaves the
-            forward pass as it is.
+        forward: run the forward pass as the model would after `quantize_` with this config or format's name, with a
+            straight-through gradient. That covers every weight that it would pack, however the model uses it. None
+            leaves the forward pass as it is.
 
     Raises:
         ValueError: `elem_dtype` is not supported, or a flag is not a bool.
-        TypeError: `forward` is neither None nor an `MXConfig`.
+        TypeError: `forward` is not None, an `MXConfig` or a name.
     """
 
     elem_dtype: str | torch.dtype = "fp4_e2m1"
@@ -74,7 +74,13 @@ class MXTrainingConfig(TrainingConfig):
     _rounds_output = False
 
     def __post_init__(self) -> None:
+        if named_scale_type(self.elem_dtype) == "e4m3":
+            raise ValueError(
+                f"elem_dtype={self.elem_dtype!r} is not an MX format; use NVFP4TrainingConfig(), or for "
+                f"quantization-aware training forward={self.elem_dtype!r}"
+            )
         object.__setattr__(self, "elem_dtype", self._format.elem_dtype)
+        object.__setattr__(self, "forward", as_config(self.forward, "forward"))
         if self.forward is not None and not isinstance(self.forward, MXConfig):
             raise TypeError(f"forward must be None or an MXConfig, such as MXConfig(), not {type_name(self.forward)}")
 

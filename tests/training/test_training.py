@@ -406,10 +406,16 @@ def test_torchao_applies_and_serializes_the_config(oracle):
     assert type(model[0]) is nn.Linear and torch.equal(model(x), ours(x))
 
 
+def test_forward_takes_a_formats_name():
+    assert MXTrainingConfig(forward="nvfp4").forward == MXConfig(round_scales_to_power_of_2=False)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"elem_dtype": "fp4"}, ValueError, "elem_dtype='fp4' is not supported"),
+        ({"elem_dtype": "nvfp4"}, ValueError, "not an MX format; use NVFP4TrainingConfig"),
+        ({"forward": "fp4"}, ValueError, "forward='fp4' is not supported"),
         ({"hadamard": 32}, ValueError, "hadamard=32 is not supported"),
         ({"stochastic_casting": "no"}, ValueError, "stochastic_casting='no' is not supported"),
         ({"forward": True}, TypeError, "forward must be None or an MXConfig"),
