@@ -33,7 +33,9 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     _generate(command("generate", "quantize a language model and stream its answer to a prompt"))
     _chat(command("chat", "quantize a language model and hold a conversation with it"))
     _quantize(command("quantize", "quantize a transformers model and save it in a folder or a GGUF file"))
-    _eval(command("eval", "measure what quantization costs a language model, and which layers cause it"))
+    _eval(
+        command("eval", "measure what quantization costs a language model or text encoder, and which layers cause it")
+    )
     command("doctor", "show versions and backends, and check that the kernels give known answers")
     return parser, commands.choices
 
@@ -43,8 +45,9 @@ def _add_model_arguments(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
 
 
-def _add_format_arguments(parser: argparse.ArgumentParser, head: str = "int8 in a GGUF file, else dense") -> None:
+def _add_format_arguments(parser: argparse.ArgumentParser, generates: bool = False) -> None:
     """A budget, layers to treat apart, and the fields of MXConfig."""
+    head = GENERATION_HEAD if generates else "dense, but int8 for GGUF or an encoder when no format is named"
     group = parser.add_argument_group("size")
     budget = group.add_mutually_exclusive_group()
     budget.add_argument("--bits", type=_bits, metavar="B", help="mix formats for the least error at B bits a weight")
@@ -59,7 +62,7 @@ def _add_format_arguments(parser: argparse.ArgumentParser, head: str = "int8 in 
         "--head",
         choices=(*FORMAT_AND_ELEMENT_NAMES, "dense"),
         metavar="TYPE",
-        help=f"the element type of the head and embedding, or dense (default: {head}, or as a budget allows)",
+        help=f"the element type of the head and embedding, or dense (default: {head}; a budget chooses it)",
     )
     group.add_argument(
         "--skip",
@@ -70,6 +73,8 @@ def _add_format_arguments(parser: argparse.ArgumentParser, head: str = "int8 in 
     )
 
     about = "Any of these names one format for all layers, which is MXFP4 apart from what they change."
+    if generates:
+        about += " --activation-dtype alone keeps the default weights, unless those are NVFP4."
     group = parser.add_argument_group("format", about, argument_default=argparse.SUPPRESS)
     names = FORMAT_AND_ELEMENT_NAMES
     group.add_argument("--elem-dtype", choices=names, metavar="TYPE", help=", ".join(names))
@@ -132,7 +137,7 @@ def _add_generator_arguments(parser: argparse.ArgumentParser, max_new_tokens: in
     )
     parser.add_argument("--cache", choices=CACHE_FORMATS, help="pack the KV cache in this format (default: 16 bits)")
     _add_sampling_arguments(parser)
-    _add_format_arguments(parser, GENERATION_HEAD)
+    _add_format_arguments(parser, generates=True)
     parser.set_defaults(given_dtype=None)
 
 
@@ -166,7 +171,7 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
 
 
 def _eval(parser: argparse.ArgumentParser) -> None:
-    _add_model_arguments(parser, "a dense causal language model on the Hub, or a folder")
+    _add_model_arguments(parser, "a dense language model or text encoder on the Hub, or a folder")
     parser.add_argument(
         "quantized", metavar="QUANTIZED", nargs="?", help="a quantized copy of it (default: make one, by the options)"
     )

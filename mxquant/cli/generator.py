@@ -5,6 +5,7 @@ Answers go to stdout, and sizes and speeds to stderr.
 
 import argparse
 import contextlib
+import dataclasses
 import math
 import sys
 import time
@@ -35,6 +36,14 @@ def _fastest_dtype(device: torch.device) -> str:
     return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
 
 
+def _add_end_token(generation_config: Any, token: int | None) -> None:
+    """Some chat models keep their base model's config, and only the tokenizer names the token that ends a turn."""
+    ends = generation_config.eos_token_id
+    ends = [ends] if isinstance(ends, int) else list(ends or ())
+    if token is not None and token not in ends:
+        generation_config.eos_token_id = [*ends, token]
+
+
 class TextGenerator:
     """The model that the arguments ask for. A packed checkpoint's layers stay as they are."""
 
@@ -47,6 +56,11 @@ class TextGenerator:
             arguments["head"] = args.head or GENERATION_HEAD
         if not options.config_given(args):
             arguments["config"] = FqnToConfig({}) if source.checkpoint.is_packed else config_for_generating(source)
+        elif options.names_only_activations(args) and not source.checkpoint.is_packed:
+            # Under NVFP4's scales, activations would need a calibrated tensor scale. Such a large model gets MXFP4.
+            usual = config_for_generating(source)
+            if usual.round_scales_to_power_of_2:
+                arguments["config"] = dataclasses.replace(usual, activation_dtype=args.activation_dtype)
         dtype = args.given_dtype or _fastest_dtype(self.device)
         arguments |= source.location.options  # so that the weights come from the same revision as the tokenizer
         self.model = hf.quantize(
@@ -66,6 +80,8 @@ class TextGenerator:
         if hasattr(self.model.generate, "has_loop") and self.model.generate.has_loop():
             self.model.generation_config.prompt_lookup_num_tokens = _LONGEST_DRAFT
         self.dense_dtype, self.tokenizer = source.checkpoint.dtype, source.tokenizer
+        if self.tokenizer.chat_template:
+            _add_end_token(self.model.generation_config, self.tokenizer.eos_token_id)
         self.tokenize = PromptTokenizer(self.tokenizer)
         self.context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self.opening = [] if args.system is None else [{"role": "system", "content": args.system}]

@@ -32,6 +32,10 @@ def config_given(args: argparse.Namespace) -> bool:
     return has_budget(args) or any(field in args for field in _CONFIG_FIELDS)
 
 
+def names_only_activations(args: argparse.Namespace) -> bool:
+    return not has_budget(args) and [field for field in _CONFIG_FIELDS if field in args] == ["activation_dtype"]
+
+
 def format_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments for `hf.quantize` that come from the size and format options."""
     for field, flag in _SET_BY_A_BUDGET.items():

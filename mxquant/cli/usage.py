@@ -59,8 +59,9 @@ def _python(model: Any, saved: Any, trust_remote_code: bool) -> list[str]:
         imports = ["import mxquant.hf", "from sentence_transformers import SentenceTransformer"]
         return [*imports, f"model = SentenceTransformer({arguments})"]
     lines = ["from mxquant import hf", f"model = hf.load({arguments})"]
+    given = _INPUTS.get(str(model.main_input_name))  # OneFormer has a list of names.
     for (inputs, suffix), (task, others) in _PIPELINES.items():
-        fits = inputs == _INPUTS.get(model.main_input_name) and type(model).__name__.endswith(suffix)
+        fits = inputs == given and type(model).__name__.endswith(suffix)
         if fits and all(_has(saved.path, part) for part in inputs + others):
             parts = "".join(f", {part}={saved.path!r}" for part in inputs + others if part not in _AUDIO)
             lines.insert(1, f"from transformers import {'AutoFeatureExtractor, ' * (inputs == _AUDIO)}pipeline")

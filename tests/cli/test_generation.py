@@ -131,6 +131,24 @@ def test_stop_strings_end_the_answer(mxquant, calls, original, tmp_path):
     assert len(calls[1]["new"]) < 8 and stop in byte_level().decode(calls[1]["new"])
 
 
+@pytest.mark.parametrize("ends", [None, 70, [70, 71]])
+def test_the_tokenizers_end_token_ends_a_turn(mxquant, calls, original, tmp_path, ends):
+    end = byte_level().eos_token_id
+    mxquant("chat", with_settings(original, tmp_path, eos_token_id=ends, sequence_bias=[[[end], 100.0]]), stdin="Hi\n")
+    assert calls[0]["new"] == [end]
+
+
+@pytest.mark.parametrize(("flags", "weights"), [([], "int8"), (["--block-size", "32"], "fp4_e2m1")])
+def test_rounding_the_activations_keeps_the_default_weights(original, flags, weights):
+    from mxquant.cli.generator import TextGenerator
+
+    generator = TextGenerator(
+        cli.parsers()[0].parse_args(["chat", str(original), "--activation-dtype", "int8", *flags])
+    )
+    weight = generator.model.model.layers[0].mlp.up_proj.weight
+    assert (weight.format.elem_dtype, weight.activations.elem_dtype) == (weights, "int8") and generator.fusing.layers
+
+
 def test_a_config_without_a_cache_still_reads_each_token_once(transformers, mxquant, calls, tmp_path):
     mxquant("chat", save(transformers, tmp_path, use_cache=False), stdin="Hello\n")
     assert calls[0]["read"][1:] == [1] * 7
@@ -167,7 +185,7 @@ def test_chat_restores_the_recurrent_state_of_a_fused_model(hf, mxquant, calls, 
     mxquant("chat", tmp_path, stdin="Hello to the whole wide world\nand again\n")
     first, second = calls
     assert second["early"] + second["read"][0] < len(second["prompt"]) - len(first["prompt"]) + 10
-    assert second["new"] == reference(hf, tmp_path, second["prompt"])
+    assert second["new"] == reference(hf, tmp_path, second["prompt"], eos_token_id=byte_level().eos_token_id)
 
 
 RECURRENT = {

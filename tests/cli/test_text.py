@@ -241,6 +241,7 @@ def test_tokens_beyond_the_vocabulary_do_no_harm_unused(mxquant):
         ("eval dense narrow-mxfp4", "narrow-mxfp4 was not made from dense: their vocabularies have 16 and 96 tokens"),
         ("eval dense dense", "dense is not quantized"),
         ("eval dense other --hadamard", "other is scored as it is"),
+        ("eval dense other --calibration-tokens 512", "other is scored as it is"),
         ("eval dense --plot plot.txt", "must end in .png, .svg or .pdf"),
         ("eval dense --plot absent/plot.png", "there is no folder absent"),
     ],

@@ -19,8 +19,11 @@ def _check_plot(path: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.quantized and (args.gptq or args.distill or args.head or args.skip or options.config_given(args)):
-        raise ValueError(f"{args.quantized} is scored as it is; leave out either it, or --gptq and the format options")
+    calibrates = args.gptq or args.distill or args.calibration_tokens
+    if args.quantized and (calibrates or args.head or args.skip or options.config_given(args)):
+        raise ValueError(
+            f"{args.quantized} is scored as it is; leave out either it, or the calibration and format options"
+        )
     if args.plot:
         _check_plot(args.plot)
     options.hide_progress_unless_at_a_terminal()
