@@ -78,7 +78,8 @@ class DeltaStrip {
         sequence_(sequence),
         head_(head),
         column_(column),
-        columns_(lesser<int64_t>(kColumns, value_size_ - column)) {}
+        columns_(opaque(lesser<int64_t>(kColumns, value_size_ - column))) {
+  }  // Its range draws a false warning from GCC.
 
   // `strip` has room for key_size rows of kColumns.
   void run(float* strip) {
