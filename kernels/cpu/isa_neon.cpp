@@ -16,9 +16,7 @@ MXQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 MXQ_INLINE I32 widen(const uint16_t* from) { return I32(vmovl_u16(vld1_u16(from))); }
 MXQ_INLINE I32 widen(const int16_t* from) { return vmovl_s16(load<int16x4_t>(from)); }
 
-MXQ_INLINE I32 widen(const int8_t* from) {
-  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
-}
+MXQ_INLINE I32 widen(const int8_t* from) { return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))); }
 
 MXQ_INLINE I32 widen(const uint8_t* from) {
   return I32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));

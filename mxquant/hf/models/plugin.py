@@ -39,7 +39,7 @@ _METHOD_FOR_PEFT = "torchao"
 
 
 def _recipe_method(recipe: FqnToConfig) -> str:
-    if not any(isinstance(config, WeightConfig | str) for config in recipe.fqn_to_config.values()):
+    if not any(isinstance(config, WeightConfig | str | torch.dtype) for config in recipe.fqn_to_config.values()):
         raise AttributeError("quant_method")
     return METHOD
 
