@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import copy
 import functools
+import signal
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -282,7 +283,9 @@ def test_many_short_sequences_take_about_the_unfused_memory(hf, build, use_cache
 
 
 @torch.no_grad()
-def test_ctrl_c_stops_a_long_prompt_between_two_ops_and_leaves_the_cache(hf, pair, monkeypatch, steps):
+def test_ctrl_c_stops_a_long_prompt_between_two_ops_and_leaves_the_cache(hf, pair, monkeypatch, steps, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore Ctrl-C.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     model, summary, twin = pair()
     ids = torch.arange(1300).unsqueeze(0) % 96
     cache = model(ids[:, :5]).cache
