@@ -225,7 +225,7 @@ FAULTS = {
     "shuffle": ("cast.cu", "(amax, cast.x.blocking.lanes)", "(amax, cast.x.blocking.lanes / 2)", "cast is wrong"),
     "skipped shuffle": ("dequantize.cu", "  Run run;", "  if (!at.live) return;\n  Run run;", "the same shuffle"),
     "block barrier": ("linear.cu", "__syncthreads();", "", "linear is wrong"),
-    "warp barrier": ("tiled_cast.cu", "__syncwarp();\n  pack_piece", "pack_piece", "cast is wrong"),
+    "warp barrier": ("tiled_cast.cu", "__syncwarp();\n  const uint32_t warp_", "const uint32_t warp_", "cast is wrong"),
     "tiled scale": ("tiled_dequantize.cu", "scales[i / 16]", "scales[0]", "dequantize is wrong"),
     "expert": ("linear.cu", "(linear, tile.group,", "(linear, 0,", "experts' product is wrong"),
     "matrix lanes": ("product_kernel.cuh", "% 4 * 2 + i % 2;", "% 4 + i % 2 * 4;", "linear is wrong"),
