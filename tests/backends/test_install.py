@@ -14,7 +14,7 @@ import torch
 from native_builds import ROOT
 from tiny_models import tiny
 
-from mxquant import MXConfig, backends, quantize_
+from mxquant import backends, quantize_
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +56,7 @@ def answer(oracle, tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "dense")
     model = tiny(dtype=torch.float32, initializer_range=0.5, eos_token_id=None)
     model.save_pretrained(tmp_path / "dense")
-    quantize_(model, MXConfig())
+    quantize_(model, "mxint8")  # what the command chooses for a small model
     tokens = model.generate(torch.tensor([[5, 6]]), max_new_tokens=6, do_sample=False)[0, 2:]
     return " ".join(WORDS[token] for token in tokens)
 
