@@ -162,7 +162,8 @@ class Library:
         step.states = self._pointers([moved(tensor.data_ptr()) for tensor in recurrent])
         step.ids = self._copy((ctypes.c_int64 * rows)(*step.ids[:rows])) if step.ids else None
         step.mask, step.last_seen = moved(step.mask, step.sequences * step.mask_pitch), moved(step.last_seen, 4 * rows)
-        step.caches = caches = self._copy(state._kv.records if state else (abi.Cache * 0)())
+        only = step.caches[:1] if step.caches else []  # A test of one op has no state, and at most one cache.
+        step.caches = caches = self._copy(state._kv.records if state else (abi.Cache * len(only))(*only))
         for cache in caches:
             cache.keys, cache.values = moved(cache.keys), moved(cache.values)
         return self._call("mxq_run_ops", ctypes.addressof(ops), count, ctypes.addressof(step))

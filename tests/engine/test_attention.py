@@ -10,12 +10,12 @@ from mxquant.engine import Builder, Runner
 @pytest.mark.parametrize("tokens", [7, 90])  # one for each path of the kernel
 def test_a_soft_cap_on_scores(kernels, tokens):
     builder, operands = Builder(), 3 * torch.randn(3, tokens, 32, generator=torch.Generator().manual_seed(0))
-    inputs = [builder.input(32) for _ in operands]
+    inputs, cache = [builder.input(32) for _ in operands], [builder.input(32), builder.input(32)]
     program, _ = builder.finish(builder.attend(*inputs, layer=0, shape=(1, 32), scale=0.2, soft_cap=4))
-    runner, cache = Runner(program, tokens), torch.empty(2, tokens, 32)
+    runner = Runner(program, tokens)  # It holds the cache too, since an emulator shares only memory that it knows.
     for buffer, x in zip(inputs, operands, strict=True):
         runner.bind(buffer, x.data_ptr())
-    records = (abi.Cache * 1)(abi.Cache(cache[0].data_ptr(), cache[1].data_ptr(), 0, tokens))
+    records = (abi.Cache * 1)(abi.Cache(*(runner.view(part, tokens).data_ptr() for part in cache), 0, tokens))
     runner.run(abi.Step(sequences=1, tokens=tokens, caches=records))
 
     queries, keys, values = operands.double()
