@@ -127,7 +127,7 @@ class DeltaStrip {
     const float query_factor = 1.f / __builtin_sqrtf((dot(query, query) + 1e-6f) * key_size_);
     const float key_factor = 1.f / __builtin_sqrtf(dot(key, key) + 1e-6f), overlap = dot(query, key);
     const float time = call_.in(1, row)[head_] + of_head(call_.op.values[1]);
-    const float softplus = time > 20.f ? time : __builtin_log1pf(__builtin_expf(time));
+    const float softplus = time > 20.f ? time : __builtin_log1pf(exp(time));  // expf needs glibc 2.27.
     const float beta = sigmoid(call_.in(2, row)[head_]);
     decay_ = exp(-exp(of_head(call_.op.values[0])) * softplus), last_key_ = key;
     float* const out = call_.out(0, row) + head_ * value_size_ + column_;
