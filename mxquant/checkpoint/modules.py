@@ -125,11 +125,16 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Raises:
         TypeError: `model` is not a module.
-        ValueError: the file is damaged, is of a newer version, or does not fit the model. The message names it.
+        ValueError: the file is damaged, is of a newer version, or does not fit the model; or the model is offloaded.
         OSError: the file cannot be opened.
     """
     model = uncompiled(model)
     state, transient = _state_and_transient(model)
+    if any(offloaded_weights(module) is not None for module in model.modules()):
+        raise ValueError(
+            "accelerate has offloaded this model, and would put its old weights back on each call; load before you "
+            "offload, or first call accelerate.hooks.remove_hook_from_submodules(model)"
+        )
     extras = {name for name, value in state.items() if name.endswith("_extra_state") or not isinstance(value, Tensor)}
     targets = {name: value for name, value in state.items() if name not in extras}
     targets |= {name: buffer for name, buffer in transient.items() if buffer.is_meta}

@@ -354,6 +354,18 @@ def mixed(tmp_path_factory):
     return file
 
 
+def test_an_offloaded_model_is_refused_since_it_would_keep_its_old_weights(oracle, tmp_path):
+    accelerate, saved, model = oracle("accelerate"), Net(), Net()
+    mxquant.save(saved, file := tmp_path / "net.safetensors")
+    before = accelerate.cpu_offload(model, torch.device("cpu"))()
+    with pytest.raises(ValueError, match="remove_hook_from_submodules"):
+        mxquant.load(model, file)
+    assert torch.equal(model(), before)
+    accelerate.hooks.remove_hook_from_submodules(model)
+    mxquant.load(model, file)
+    assert torch.equal(model(), saved())
+
+
 @seeded(50)
 @given(data=st.data())
 def test_a_mutated_manifest_loads_or_is_refused_whole(mixed, data):
