@@ -15,7 +15,7 @@ from mxquant.quantize.casting import cast_group, cast_groups
 from mxquant.quantize.choosing import ALREADY_QUANTIZED, FilterFn, Target, distinct_parameters, plan
 from mxquant.quantize.recipes import ConfigOrRecipe
 from mxquant.quantize.summary import Summary, model_bytes, summarize
-from mxquant.tensor import MXTensor
+from mxquant.tensor import MXTensor, tie_key
 from mxquant.tensor.labels import update_labels
 
 
@@ -95,10 +95,11 @@ def dequantize_(model: nn.Module) -> None:
     for places in parameters:
         if isinstance(weight := places[0].weight, MXTensor):
             install(places, weight.dequantize(), weight.requires_grad)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            if isinstance(buffer, MXTensor):
-                setattr(module, name, buffer.dequantize())
+    buffers = {name: t for name, t in model.named_buffers(remove_duplicate=False) if isinstance(t, MXTensor)}
+    dense = {tie_key(buffer): buffer.dequantize() for buffer in buffers.values()}
+    for fqn, buffer in buffers.items():
+        parent, _, name = fqn.rpartition(".")
+        setattr(model.get_submodule(parent), name, dense[tie_key(buffer)])
     weights_changed(model)
 
 

@@ -184,6 +184,15 @@ def test_tied_weights_stay_tied(filter_fn, by_memory):
     assert model.lm_head.weight.data_ptr() == model.embed.weight.data_ptr()
 
 
+def test_dequantize_keeps_buffers_tied():
+    model, table = nn.Sequential(nn.Identity(), nn.Identity()), MXTensor.from_hp(torch.randn(4, 32))
+    model[0].register_buffer("table", table)
+    model[1].register_buffer("table", table, persistent=False)
+    dequantize_(model)
+    assert model[0].table is model[1].table and type(model[0].table) is torch.Tensor
+    assert torch.equal(model[0].table, table.dequantize()) and list(model.state_dict()) == ["0.table"]
+
+
 def test_a_layer_used_twice_is_not_tied():
     layer = nn.Linear(32, 32)
     assert quantize_(nn.Sequential(layer, layer), MXConfig()).quantized == ("0.weight",)
