@@ -35,7 +35,7 @@ _STORED = {
     "_pickling.Format": ("formats", "formats.Format"),
     "_pickling.Summary": ("quantize.summary", "quantize.Summary", "quantize.summary.Summary"),
     "_pickling._TrainingSummary": ("training", "training._TrainingSummary"),
-    "_pickling._keep_fast_path_off": ("training",),
+    "_pickling._keep_fast_path_off": ("training.layers",),
     "_pickling._new_layer": ("training.layers", "training._new_layer"),
     "_pickling.GPTQSummary": ("accuracy.gptq", "gptq.GPTQSummary", "accuracy.gptq.GPTQSummary"),
     "_pickling.DistillSummary": ("accuracy.distill", "accuracy.distill.DistillSummary"),

@@ -33,21 +33,19 @@ class _TrainingSummary(Summary):
 def _convert(config: TrainingConfig, model: nn.Module, filter_fn: FilterFn | None) -> Summary:
     chosen = plan(model, filter_fn, config.forward)
     places = [place for target in chosen.targets for place in (target, *target.tied)]
-    missed = {place.fqn: reason for place in places if (reason := _obstacle(place.module, config))}
+    unsupported = {place.fqn: reason for place in places if (reason := _why_unsupported(place.module, config))}
     for place in places:
-        if place.fqn not in missed:
+        if place.fqn not in unsupported:
             layers.switch(place.module, place.name, place.axis, config)
         elif layers.is_rounded(place.module):  # An earlier call set `forward`.
             layers.switch_back(place.module)
-    places = [place for place in places if place.fqn not in missed]
+    places = [place for place in places if place.fqn not in unsupported]
     if config.forward is not None:
         siblings.link(chosen.targets, config.forward)
-    if config._rounds_output:
-        _turn_off_fast_paths(model)
     _listeners.announce(model)
 
     size, bits = model_bytes(model), bits_per_weight([place.weight for place in places])
-    summary = _TrainingSummary(tuple(place.fqn for place in places), chosen.skipped | missed, size, size, bits)
+    summary = _TrainingSummary(tuple(place.fqn for place in places), chosen.skipped | unsupported, size, size, bits)
     if not places:
         warnings.warn(f"quantize_ found no layer to train in MX.\n{summary}", stacklevel=4)
     return summary
@@ -65,24 +63,17 @@ def _transform(module: nn.Module, config: TrainingConfig, *, parameter_name: str
     axes = weight_axes(module)
     if parameter_name not in ("weight", *axes):
         raise ValueError(f"{type(config).__name__} applies to a layer's weight, not to {parameter_name!r}")
-    if reason := _obstacle(module, config) if axes else f"{type(module).__name__} has no weight to quantize":
+    if reason := _why_unsupported(module, config) if axes else f"{type(module).__name__} has no weight to quantize":
         raise ValueError(f"{type(config).__name__} cannot apply to this module: {reason}")
     for name in [parameter_name] if parameter_name in axes else axes:
         check_dense(name, weight := getattr(module, name))
         if not isinstance(weight, MXTensor):
             layers.switch(module, name, axes[name], config)
-    if config._rounds_output:
-        module.register_forward_pre_hook(_keep_fast_path_off)
     return module
 
 
-@picklable
-def _keep_fast_path_off(module: nn.Module, args: object) -> None:
-    """torch's TransformerEncoderLayer calls its layers if one has a hook. torchao does not show us that parent."""
-
-
-def _obstacle(module: nn.Module, config: TrainingConfig) -> str | None:
-    """Why switching this module would do nothing. Any weight can be rounded, but a recipe needs our `forward`."""
+def _why_unsupported(module: nn.Module, config: TrainingConfig) -> str | None:
+    """Why the config cannot apply to this module. `forward=` can round any weight; the rest needs a linear layer."""
     if config.forward is not None:
         return None
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
@@ -99,13 +90,3 @@ def _obstacle(module: nn.Module, config: TrainingConfig) -> str | None:
     if getattr(forward, "__func__", forward) is not kind.forward:
         return f"{type(module).__name__} has a forward of its own"
     return None
-
-
-def _turn_off_fast_paths(model: nn.Module) -> None:
-    """In evaluation, torch's transformer encoders would read their linear layers' weights and not call the layers."""
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
-            isinstance(part, layers.Layer) for part in module.modules()
-        ):
-            flag = "use_nested_tensor" if isinstance(module, nn.TransformerEncoder) else "activation_relu_or_gelu"
-            setattr(module, flag, False)  # Only the fast path reads either.

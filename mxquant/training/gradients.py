@@ -57,6 +57,11 @@ def linear(
     x: Tensor, weight: Tensor, rows: Tensor | None, bias: Tensor | None, axis: int, config: TrainingConfig
 ) -> Tensor:
     """x times `weight`, summed over its `axis`, with the forward and backward products that `config` describes."""
+    if x.is_nested:
+        raise TypeError(
+            "MX training does not take nested tensors; pad the input, or set use_nested_tensor=False on the "
+            "TransformerEncoder, as mxquant.quantize_ does and torchao's quantize_ does not"
+        )
     forward, seed = config.forward, None
     if forward is not None and (forward.stochastic_casting or forward.scale_rounding == "stochastic"):
         seed = for_this_rank(ops.draw_seed(weight.device))

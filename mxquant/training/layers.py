@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from mxquant._pickling import picklable
 from mxquant._torch_private import parameter_tables, uncompiled
@@ -44,6 +45,7 @@ class Layer(_Switched):
     mx_axes: dict[str, int]  # the blocked dimension of each trained weight
     mx_adapters: list[Any]  # the PEFT layers whose updates are added to a weight before it is rounded
     mx_siblings: siblings.Siblings
+    mx_hook: RemovableHandle  # of `_keep_fast_path_off`, if the recipe needs it
 
     def operands(self, name: str, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """The values that `quantize_` will pack for this weight, and the siblings' rows that set its tensor scale."""
@@ -90,6 +92,12 @@ def is_rounded(module: nn.Module) -> bool:
     return isinstance(module, Layer) and "mx_config" in vars(module) and module.mx_config.forward is not None
 
 
+def _rounds_in_evaluation(module: nn.Module) -> bool:
+    """Whether this is a layer whose output differs from the dense layer's."""
+    config = vars(module).get("mx_config")
+    return config is not None and (config._rounds_output or config.forward is not None)
+
+
 def has_rounded(model: nn.Module) -> bool:
     return any(map(is_rounded, model.modules()))
 
@@ -118,7 +126,7 @@ def _linear_forward(dense_forward: Callable[..., Tensor]) -> Callable[..., Tenso
     @functools.wraps(dense_forward)
     def forward(self: Any, input: Tensor) -> Tensor:
         config = self.__dict__.get("mx_config")  # Another library may still hold this method after the layer is packed.
-        if config is None or not (torch.is_grad_enabled() or config._rounds_output or is_rounded(self)):
+        if config is None or not (torch.is_grad_enabled() or _rounds_in_evaluation(self)):
             return dense_forward(self, input)
         if (weight := _dense_weight(self, "weight")) is None:  # A parametrization computes it.
             weight = self.weight
@@ -165,11 +173,24 @@ def _set_class(module: nn.Module, names: tuple[str, ...] | None) -> None:
             vars(module)[key] = MethodType(type(module).forward, module)
 
 
+@picklable
+def _keep_fast_path_off(module: nn.Module, args: object) -> None:
+    """A hook that does nothing. Without one, torch's TransformerEncoderLayer reads the weight and skips `forward`."""
+
+
+def _remove_hook(module: nn.Module) -> None:
+    if hook := vars(module).pop("mx_hook", None):
+        hook.remove()
+
+
 def switch(module: nn.Module, name: str, axis: int, config: TrainingConfig) -> None:
     """Train this weight of the module under `config`."""
     own = vars(module)
     own.update(mx_config=config, mx_axes={**own.get("mx_axes", {}), name: axis}, mx_siblings=())
     own.setdefault("mx_adapters", [])
+    _remove_hook(module)
+    if config._rounds_output:
+        own["mx_hook"] = module.register_forward_pre_hook(_keep_fast_path_off)
     _set_class(module, tuple(own["mx_axes"]))
 
 
@@ -178,18 +199,22 @@ def switch_back(module: nn.Module) -> None:
     if isinstance(module, Layer) and "_dense_class" in vars(type(module)):
         for name in "mx_config", "mx_axes", "mx_adapters", "mx_siblings":
             del vars(module)[name]
+        _remove_hook(module)
         _set_class(module, () if has_rounded(module) else None)
 
 
 def update_enclosing(model: nn.Module) -> None:
-    """Switch the modules that enclose a layer in quantization-aware training, and no others."""
+    """Switch the modules that enclose a layer in quantization-aware training, and no others.
+
+    Also keep a TransformerEncoder from passing nested tensors to layers that round their output.
+    """
     for module in model.modules():
         has_no_forward = type(module) in (nn.ModuleList, nn.ModuleDict)
         if isinstance(module, Layer) or has_no_forward or uncompiled(module) is not module:
             continue
+        if isinstance(module, nn.TransformerEncoder) and any(map(_rounds_in_evaluation, module.modules())):
+            module.use_nested_tensor = False
         if has_rounded(module):
             _set_class(module, ())
-            if isinstance(module, nn.TransformerEncoder):  # It would pass nested tensors if its first layer is dense.
-                module.use_nested_tensor = False
         elif isinstance(module, _Switched):
             _set_class(module, None)

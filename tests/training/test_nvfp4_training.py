@@ -144,6 +144,14 @@ def test_evaluation_rounds_after_torchaos_quantize_too(oracle):
         assert relative_error(model.eval()(x), trained) < 1e-4
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_nested_tensors_that_torchaos_quantize_leaves_on_are_refused(oracle):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 1).eval()
+    oracle("torchao.quantization").quantize_(model, NVFP4TrainingConfig())
+    with torch.no_grad(), pytest.raises(TypeError, match="use_nested_tensor=False"):
+        model(torch.randn(2, 6, 32), src_key_padding_mask=torch.arange(6) >= torch.tensor([[6], [4]]))
+
+
 def test_a_switched_model_is_stored_and_packed_like_any_other(oracle):
     model, x = switched(nn.Sequential(nn.Linear(32, 8)), hadamard=False), torch.randn(4, 32)
     torch.save(model, file := io.BytesIO())
@@ -154,6 +162,9 @@ def test_a_switched_model_is_stored_and_packed_like_any_other(oracle):
     assert not torch.equal(model(x), expected)
     quantize_(model, "nvfp4")
     assert type(model[0]) is nn.Linear and isinstance(model[0].weight, MXTensor)
+    assert not model[0]._forward_pre_hooks  # hf.fuse_ would leave a layer with a hook unfused.
+    quantize_(loaded := torch.load(io.BytesIO(file.getvalue()), weights_only=False), "nvfp4")
+    assert not loaded[0]._forward_pre_hooks
 
 
 def test_bad_arguments():
