@@ -4,12 +4,11 @@ import argparse
 import copy
 import functools
 import itertools
-import statistics
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
+from _gpu import LAYERS, race_on, scaled, set_up
 from _gpu_model import Llama
 from _timing import print_table, race
 from torch import Tensor
@@ -19,8 +18,6 @@ from mxquant.backends import abi
 from mxquant.backends.gpu import GpuKernels, product_record
 from mxquant.formats import DENSE_DTYPES, Format, Packed
 
-Contenders = Mapping[str, Callable[[], object]]
-Timer = Callable[[Contenders], dict[str, float]]
 # What was aimed at, what was measured, and whether that is enough.
 Target = tuple[str, float, bool]
 
@@ -33,28 +30,8 @@ FORMATS = {
 }
 # The speed over dense weights that FP4 products of so many rows aim at.
 SPEEDUPS = {1: 3, 16: 2, 64: 1.3}
-# The outputs and inputs of the layers of Llama 3 8B.
-LAYERS = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))
 # Experts, how many a token meets, and the outputs and inputs of their gate and up projections.
 EXPERTS = {"gpt-oss-20b": (32, 4, 5760, 2880), "Qwen3-30B-A3B": (128, 8, 1536, 2048)}
-# The size of the matrix for which the targets hold. At another, all other shapes shrink or grow with it.
-FULL_SIZE = 16384
-
-
-def race_on_device(contenders: Contenders, rounds: int = 5, calls: int = 10) -> dict[str, float]:
-    """Median seconds of device time a call. The calls queue up behind a spin, which keeps Python's time out."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + rounds):
-        for name, run in contenders.items():
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(10_000_000)
-            start.record()
-            for _ in range(calls):
-                run()
-            end.record()
-            end.synchronize()
-            samples[name].append(start.elapsed_time(end) / 1e3 / calls)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
 def captured(step: Callable[[], object]) -> Callable[[], None]:
@@ -65,14 +42,12 @@ def captured(step: Callable[[], object]) -> Callable[[], None]:
     return graph.replay
 
 
-def race_in_graphs(on_gpu: bool, contenders: Mapping[str, Iterable[Callable[[], object]]]) -> dict[str, float]:
+def race_in_graphs(like: Tensor, contenders: Mapping[str, Iterable[Callable[[], object]]]) -> dict[str, float]:
     """Seconds a call, where each contender's calls run back to back in a CUDA graph, as a model's layers do."""
     calls = {name: list(steps) for name, steps in contenders.items()}
     runs = {name: lambda steps=steps: [step() for step in steps] for name, steps in calls.items()}
-    if on_gpu:
-        times = race_on_device({name: captured(run) for name, run in runs.items()}, rounds=3, calls=4)
-    else:
-        times = race(runs, rounds=1, seconds=0)
+    graphs = {name: captured(run) if like.is_cuda else run for name, run in runs.items()}
+    times = race_on(like, graphs, rounds=3, calls=4)
     return {name: time / len(calls[name]) for name, time in times.items()}
 
 
@@ -99,7 +74,7 @@ def linears(like: Tensor, shape: Sequence[int], batches: Sequence[int]) -> list[
         contenders = {"dense": [functools.partial(F.linear, x, weight) for weight in dense]}
         for name, weights in packed.items():
             contenders[name] = [functools.partial(ops.linear, x, weight) for weight in weights]
-        times[rows] = race_in_graphs(like.is_cuda, contenders)
+        times[rows] = race_in_graphs(like, contenders)
     print_times(f"{title} linear, us for rows", times)
     ratios = {
         (name, rows): times[rows]["dense"] / times[rows][name] for name in ("MXFP4", "NVFP4") for rows in SPEEDUPS
@@ -114,7 +89,6 @@ def experts(like: Tensor, title: str, count: int, chosen: int, shape: Sequence[i
     """Calls take turns with several routings, which keeps the experts out of the L2 cache."""
     dense, times = like.new_empty(count, *shape).normal_(), {}
     stacks = {"dense": dense, **{name: MXTensor.from_hp(dense, name.lower()) for name in ("MXFP4", "NVFP4")}}
-    timer: Timer = race_on_device if like.is_cuda else functools.partial(race, rounds=1, seconds=0)
 
     def in_turn(x: Tensor, stack: Tensor, routes: Sequence[Tensor]) -> Callable[[], Tensor]:
         turns = itertools.cycle(routes)
@@ -124,7 +98,7 @@ def experts(like: Tensor, title: str, count: int, chosen: int, shape: Sequence[i
         routings = torch.rand(10, tokens, count, device=like.device).topk(chosen).indices
         ends = [routes.flatten().bincount(minlength=count).cumsum(0).int() for routes in routings]
         x = like.new_empty(tokens * chosen, shape[1]).normal_()
-        times[tokens] = timer({name: in_turn(x, stack.mT, ends) for name, stack in stacks.items()})
+        times[tokens] = race_on(like, {name: in_turn(x, stack.mT, ends) for name, stack in stacks.items()})
     print_times(f"{title}'s experts, us for tokens", times)
 
 
@@ -192,7 +166,7 @@ def sweep(like: Tensor, shape: Sequence[int], rows: int, kernels: GpuKernels) ->
         for tiling in tilings
         if (not tiling or is_plausible(*tiling)) and multiply(weights[0], tiling)
     }
-    times = race_in_graphs(like.is_cuda, contenders)
+    times = race_in_graphs(like, contenders)
     best = min(times, key=times.__getitem__)
     return [f"{shape[0]} x {shape[1]}", rows, times["()"] * 1e6, times[best] * 1e6, best]
 
@@ -210,28 +184,13 @@ def profile(like: Tensor, width: int) -> None:
     print_table(["kernel", "calls", "us"], [(e.key[:90], e.count, float(getattr(e, column))) for e in events])
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=FULL_SIZE, help="rows and columns of the matrix")
-    parser.add_argument("--device", type=torch.device, default="cuda", help="cpu only tries this script out")
     parser.add_argument("--sweep", action="store_true", help="compare the library's launch parameters with all others")
     parser.add_argument("--profile", action="store_true", help="list the kernels of a step of decoding by their time")
-    args = parser.parse_args()
-    on_gpu = args.device.type == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        parser.error("torch sees no CUDA device")
-    dtype = torch.float16 if on_gpu and torch.cuda.get_device_capability(args.device) < (8, 0) else torch.bfloat16
-    x = torch.randn(args.size, args.size, dtype=dtype, device=args.device)
-    if (kernels := backends.select(x)) is backends.REFERENCE:
-        parser.error("the kernels are not in use; `mxquant doctor` says why")
-    if on_gpu:
-        torch.cuda.set_device(x.device)
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'No GPU'}, torch {torch.__version__}, {dtype}")
-
-    def scaled(*sizes: int) -> list[int]:
-        return [max(1, size * args.size // FULL_SIZE // 64) * 64 for size in sizes]
-
-    shapes, (width,) = [list(x.shape), *(scaled(*shape) for shape in LAYERS)], scaled(4096)
+    args, like = set_up(parser)
+    x, kernels = like.new_empty(args.size, args.size), backends.select(like)
+    shapes, (width,) = [list(x.shape), *(scaled(args.size, *shape) for shape in LAYERS)], scaled(args.size, 4096)
     if args.sweep and not isinstance(kernels, GpuKernels):
         print("Only the CUDA kernels have tilings to sweep.")
     elif args.sweep:
@@ -242,11 +201,10 @@ def main() -> int:
     else:
         targets = [target for shape in shapes for target in linears(x, shape, (1, 8, 16, 32, 64, 128, 256))]
         for title, (count, chosen, *shape) in EXPERTS.items():
-            experts(x, title, count, chosen, scaled(*shape))
+            experts(x, title, count, chosen, scaled(args.size, *shape))
         targets += decoding(x, width)
         print_table(["target", "measured", "met"], [(text, got, "yes" if met else "NO") for text, got, met in targets])
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -3,17 +3,15 @@
 import argparse
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
-from _timing import print_table, race
-from gpu import race_on_device
+from _gpu import race_on, set_up
+from _timing import print_table
 from torch import Tensor
 
 from mxquant import comm, ops
 from mxquant.formats import NAMED_FORMATS, Format
-
-Timer = Callable[[Mapping[str, Callable[[], object]]], dict[str, float]]
 
 # Each case's format, dtype and axis.
 CASES = {
@@ -30,7 +28,7 @@ CASES = {
 }
 
 
-def casts(timer: Timer, x: Tensor, format: Format, axis: int) -> list[str]:
+def casts(x: Tensor, format: Format, axis: int) -> list[str]:
     """Bandwidth counts the bytes read and written. NVFP4's cast reads its input twice."""
     packed, twin = ops.cast(x.movedim(axis, -1), format), torch.empty_like(x)
     contenders = {
@@ -41,7 +39,7 @@ def casts(timer: Timer, x: Tensor, format: Format, axis: int) -> list[str]:
     }
     if format.row_scaled:  # `Float8Config` has no stochastic rounding.
         del contenders["stochastic"]
-    times = timer(contenders)
+    times = race_on(x, contenders)
 
     def with_share(op: str, passes: int) -> str:
         moved = passes * x.nbytes + packed.qdata.nbytes + packed.scale.nbytes
@@ -56,15 +54,15 @@ def casts(timer: Timer, x: Tensor, format: Format, axis: int) -> list[str]:
     ]
 
 
-def codecs(timer: Timer, x: Tensor) -> Iterator[list[object]]:
+def codecs(x: Tensor) -> Iterator[list[object]]:
     copy = functools.partial(torch.empty_like(x).copy_, x)
     for codec in (comm.MXCodec(), comm.Int8Codec(), comm.Fp8Codec()):
         encode, decode = functools.partial(codec.encode, x), functools.partial(codec.decode, codec.encode(x))
-        times = timer({"copy": copy, "encode": encode, "decode": decode})
+        times = race_on(x, {"copy": copy, "encode": encode, "decode": decode})
         yield [type(codec).__name__, *(time * 1e6 for time in times.values())]
 
 
-def torchao(timer: Timer, x: Tensor) -> Iterator[list[object]]:
+def torchao(x: Tensor) -> Iterator[list[object]]:
     from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 
     logging.disable(logging.CRITICAL)
@@ -73,24 +71,21 @@ def torchao(timer: Timer, x: Tensor) -> Iterator[list[object]]:
     for way, wrap in (("eager", lambda function: function), ("compiled", torch.compile)):
         cast = functools.partial(wrap(to_mx), x, fp4, 32)
         dequantize = functools.partial(wrap(to_dtype), qdata, scale, fp4, 32, x.dtype)
-        yield [way, *(time * 1e6 for time in timer({"cast": cast, "dequantize": dequantize}).values())]
+        yield [way, *(time * 1e6 for time in race_on(x, {"cast": cast, "dequantize": dequantize}).values())]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=16384, help="rows and columns of the matrix")
-    parser.add_argument("--device", type=torch.device, default="cuda", help="cpu only tries this script out")
     parser.add_argument("--torchao", action="store_true", help="also time torchao, whose compiling takes a while")
-    args = parser.parse_args()
-    timer: Timer = race_on_device if args.device.type == "cuda" else functools.partial(race, rounds=1, seconds=0)
+    args, _ = set_up(parser)
     x = torch.randn(args.size, args.size, device=args.device)
     print_table(
         ["microseconds", "copy", "cast (of a copy's bandwidth)", "stochastic (of nearest's time)", "dequantize"],
-        ([name, *casts(timer, x.to(dtype), format, axis)] for name, (format, dtype, axis) in CASES.items()),
+        ([name, *casts(x.to(dtype), format, axis)] for name, (format, dtype, axis) in CASES.items()),
     )
-    print_table(["codec, float32, microseconds", "copy", "encode", "decode"], codecs(timer, x))
+    print_table(["codec, float32, microseconds", "copy", "encode", "decode"], codecs(x))
     if args.torchao:
-        print_table(["torchao's MXFP4, microseconds", "cast", "dequantize"], torchao(timer, x.bfloat16()))
+        print_table(["torchao's MXFP4, microseconds", "cast", "dequantize"], torchao(x.bfloat16()))
 
 
 if __name__ == "__main__":

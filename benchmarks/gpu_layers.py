@@ -13,9 +13,8 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from _timing import print_table, race
-from gpu import LAYERS, race_on_device
-from gpu_casts import Timer
+from _gpu import FULL_SIZE, LAYERS, race_on, scaled, set_up
+from _timing import print_table
 from torch import Tensor, nn
 
 from mxquant import Float8Config, MXConfig, MXTensor, backends, ops, quantize_
@@ -29,7 +28,7 @@ CONFIGS = {
     "MXINT8": MXConfig(elem_dtype="int8"),
     "Float8": Float8Config(),
 }
-Shapes = list[tuple[int, int]]
+Shapes = list[list[int]]
 
 
 def dense_layer(like: Tensor, outputs: int, inputs: int) -> nn.Module:
@@ -71,33 +70,34 @@ def host_times(like: Tensor) -> Iterator[list[object]]:
         yield row("MXFP4 without the launch", layer)
 
 
-def many_rows(timer: Timer, like: Tensor, shapes: Shapes, rows: int) -> Iterator[list[object]]:
+def many_rows(like: Tensor, shapes: Shapes, rows: int) -> Iterator[list[object]]:
     for outputs, inputs in shapes:
         dense, x = dense_layer(like, outputs, inputs), like.new_empty(rows, inputs).normal_()
         layers = {"dense": dense, **{name: packed(dense, config) for name, config in CONFIGS.items()}}
-        times = timer({name: functools.partial(layer, x) for name, layer in layers.items()})
+        times = race_on(like, {name: functools.partial(layer, x) for name, layer in layers.items()})
         grad, weight = dense(x), layers["MXFP4"].weight.packed
-        back = timer(
+        back = race_on(
+            like,
             {
                 "dense": functools.partial(torch.mm, grad, dense.weight),
                 "MXFP4": functools.partial(ops.matmul, grad, weight),
-            }
+            },
         )
         speeds = [f"{times['dense'] / times[name]:.2f}" for name in CONFIGS]
         yield [f"{outputs} x {inputs}", times["dense"] * 1e6, *speeds, f"{back['dense'] / back['MXFP4']:.2f}"]
 
 
-def experts(timer: Timer, like: Tensor, count: int, outputs: int, inputs: int) -> Iterator[list[object]]:
+def experts(like: Tensor, count: int, outputs: int, inputs: int) -> Iterator[list[object]]:
     dense = like.new_empty(count, outputs, inputs).normal_()
     stacks = {"dense": dense.mT, "MXFP4": MXTensor.from_hp(dense).mT}
     for rows in (128, 256, 512, 2048):
         x, ends = like.new_empty(count * rows, inputs).normal_(), torch.arange(1, count + 1, device=like.device) * rows
         runs = {name: functools.partial(F.grouped_mm, x, stack, offs=ends.int()) for name, stack in stacks.items()}
-        times = timer(runs)
+        times = race_on(like, runs)
         yield [f"{count} of {outputs} x {inputs}", rows, times["dense"] * 1e6, f"{times['dense'] / times['MXFP4']:.2f}"]
 
 
-def float8(timer: Timer, like: Tensor, shapes: Shapes, compiled: bool) -> Iterator[list[object]]:
+def float8(like: Tensor, shapes: Shapes, compiled: bool) -> Iterator[list[object]]:
     from torchao import quantization as ao
 
     theirs = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow())
@@ -110,36 +110,26 @@ def float8(timer: Timer, like: Tensor, shapes: Shapes, compiled: bool) -> Iterat
             layers["compiled"] = torch.compile(layers["torchao"], dynamic=False)
         for rows in (1, 2048):
             x = like.new_empty(rows, inputs).normal_()
-            times = timer({name: functools.partial(layer, x) for name, layer in layers.items()})
+            times = race_on(like, {name: functools.partial(layer, x) for name, layer in layers.items()})
             yield [f"{outputs} x {inputs}", rows, *(seconds * 1e6 for seconds in times.values())]
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=16384, help="of the largest matrix; the others shrink with it")
-    parser.add_argument("--device", type=torch.device, default="cuda", help="cpu only tries this script out")
     parser.add_argument("--compile", action="store_true", help="also time torchao's float8 under torch.compile")
-    args = parser.parse_args()
+    args, like = set_up(parser)
     logging.disable(logging.WARNING)
-    on_gpu = args.device.type == "cuda"
-    capability = torch.cuda.get_device_capability(args.device) if on_gpu else (0, 0)
-    like = torch.empty(0, dtype=torch.float16 if capability == (7, 5) else torch.bfloat16, device=args.device)
-    timer: Timer = race_on_device if on_gpu else functools.partial(race, rounds=1, seconds=0)
-
-    def scaled(*sizes: int) -> tuple[int, ...]:
-        return tuple(max(1, size * args.size // 16384 // 32) * 32 for size in sizes)
-
-    shapes = [scaled(*shape) for shape in ((16384, 16384), *LAYERS)]
-    if on_gpu:
+    shapes = [scaled(args.size, *shape) for shape in ((FULL_SIZE, FULL_SIZE), *LAYERS)]
+    if like.is_cuda:
         print_table(["host microseconds, 4096 x 4096", "F.linear", "module"], host_times(like))
     header = ["speed over dense at 2048 rows", "dense, us", *CONFIGS, "MXFP4 backward"]
-    print_table(header, many_rows(timer, like, shapes, 2048))
+    print_table(header, many_rows(like, shapes, 2048))
     header = ["experts", "rows for each", "dense, us", "MXFP4's speed over dense"]
-    print_table(header, experts(timer, like.bfloat16(), 32, *scaled(5760, 2880)))
-    if capability >= (8, 9):
+    print_table(header, experts(like.bfloat16(), 32, *scaled(args.size, 5760, 2880)))
+    if like.is_cuda and torch.cuda.get_device_capability() >= (8, 9):
         header = ["float8 activations, us", "rows", "dense", "mxquant", "torchao", *["torchao compiled"] * args.compile]
-        print_table(header, float8(timer, like, shapes, args.compile))
+        print_table(header, float8(like, shapes, args.compile))
 
 
 if __name__ == "__main__":
