@@ -1,4 +1,4 @@
-"""MX training and frozen MXTensors under DDP, FSDP2 and torch.distributed.checkpoint, on gloo ranks."""
+"""Frozen MXTensors under DDP, FSDP2 and torch.distributed.checkpoint, on gloo ranks."""
 
 import functools
 import itertools
@@ -10,27 +10,25 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+from distributed_models import NVFP4, Conv1D, adam, adapted, batch, gradient, network, run, sharded, trainable, whole
 from helpers import assert_same_bits, assert_same_packed, relative_error
-from ranks import of_all_ranks, run_ranks
+from ranks import of_all_ranks
 from tiny_models import IDS, tiny
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
-    get_state_dict,
     set_model_state_dict,
-    set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from mxquant import Float8Config, MXConfig, MXTensor, MXTrainingConfig, comm, dequantize_, quantize_
+from mxquant import Float8Config, MXConfig, MXTensor, MXTrainingConfig, dequantize_, quantize_
 
-NVFP4 = MXConfig(round_scales_to_power_of_2=False)
 CONFIGS = [
     MXConfig(),
     MXConfig(elem_dtype="fp6_e2m3", hadamard=True, activation_dtype="int8"),
@@ -38,158 +36,6 @@ CONFIGS = [
     Float8Config(),
     Float8Config(granularity="tensor"),
 ]
-
-
-class Conv1D(nn.Module):
-    """transformers' layer, which the ranks would take seconds to import. Its blocks run along dimension 0."""
-
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.randn(inputs, outputs) / 8), nn.Parameter(torch.randn(outputs))
-
-    def forward(self, x):
-        return torch.addmm(self.bias, x, self.weight)
-
-
-class LoRA(nn.Module):
-    def __init__(self, base, inputs, outputs):
-        super().__init__()
-        self.base = base.requires_grad_(False)
-        self.lora_A, self.lora_B = nn.Linear(inputs, 4, bias=False), nn.Linear(4, outputs, bias=False)
-
-    def forward(self, x):
-        return torch.tanh(self.base(x) + self.lora_B(self.lora_A(x)))
-
-
-def adapted(config, seed=0):
-    """On two ranks its weights have even shards, uneven ones, a ragged block in a short one, and an empty one."""
-    torch.manual_seed(seed)
-    shapes = [(nn.Linear, 20, 64), (Conv1D, 64, 63), (Conv1D, 63, 41), (nn.Linear, 41, 7), (nn.Linear, 7, 1)]
-    model = nn.Sequential(*(LoRA(kind(*shape), *shape) for kind, *shape in shapes))
-    if config is not None:
-        quantize_(model, config)
-    return model
-
-
-def network(config, seed=0):
-    torch.manual_seed(seed)
-    model = nn.Sequential(
-        nn.Sequential(nn.Linear(20, 71), nn.Tanh()), nn.Sequential(Conv1D(71, 50), nn.Tanh()), nn.Linear(50, 1)
-    )
-    if config is not None:
-        quantize_(model, config)
-    return model
-
-
-def sharded(model, layers=None, **options):
-    options.setdefault("mesh", init_device_mesh("cpu", (dist.get_world_size(),)))
-    for module in (*(model if layers is None else layers), model):
-        fully_shard(module, **options)
-    return model
-
-
-def whole(t):
-    return t.full_tensor() if hasattr(t, "full_tensor") else t
-
-
-def trainable(model):
-    return [p for p in model.parameters() if p.requires_grad]
-
-
-def gradient(model, x, call=None):
-    model.zero_grad()
-    (call or model)(x).square().mean().backward()
-    return torch.cat([whole(p.grad).flatten() for p in trainable(model)])
-
-
-def batch(step, rank=None):
-    """A regression problem: a rank's half of the batch, or all of it."""
-    x = torch.randn(128, 20, generator=torch.Generator().manual_seed(step))
-    x = x if rank is None else x.chunk(2)[rank]
-    return x, (x[:, :1] + x[:, 1:2].tanh()) / 2 + 0.2 * (100 * x[:, 2:3]).sin()
-
-
-def train(model, optimizer, steps, rank=None):
-    losses = []
-    for step in steps:
-        x, target = batch(step, rank)
-        optimizer.zero_grad()
-        (loss := F.mse_loss(model(x), target)).backward()
-        optimizer.step()
-        losses.append(loss.item())
-    return torch.tensor(losses)
-
-
-def adam(model):
-    return torch.optim.Adam(trainable(model), 3e-3)
-
-
-def hooked(model):
-    model = DistributedDataParallel(model)
-    model.hook = comm.register_ddp_hook(model, comm.MXCodec())
-    return model
-
-
-def check_noise_differs_by_rank(rank, folder):
-    x, layer = torch.randn(64, 64), nn.Linear(64, 64)
-    exact = gradient(layer, x)
-    for config in MXTrainingConfig(), MXTrainingConfig(hadamard=False), MXTrainingConfig(stochastic_casting=False):
-        quantize_(layer, config)
-        torch.manual_seed(1)
-        mine = gradient(layer, x)
-        torch.manual_seed(1)
-        assert torch.equal(mine, gradient(layer, x))
-        assert torch.corrcoef(torch.stack(of_all_ranks(mine - exact)))[0, 1].abs() < 0.1
-        assert torch.equal(*of_all_ranks(torch.get_rng_state()))
-    model = network(MXTrainingConfig(forward=MXConfig(stochastic_casting=True)))
-    assert not torch.equal(*of_all_ranks(model(batch(0)[0]).detach()))
-
-
-def check_wrappers_average_the_ranks_own_gradients(rank, folder):
-    x, _ = batch(0, rank)
-    for config in MXTrainingConfig(), MXTrainingConfig(forward=MXConfig()):
-        expected = sum(of_all_ranks(gradient(network(config), x))) / 2
-        for wrap in DistributedDataParallel, sharded:
-            assert relative_error(gradient(wrap(network(config)), x), expected) < 1e-6
-        model = sharded(network(config), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-        assert relative_error(gradient(model, x), expected) < 0.3
-
-
-def check_training_matches_one_process(rank, folder):
-    def final_loss(model, rank=None):
-        losses = train(model, adam(model), range(60), rank)
-        assert losses[-20:].mean() < losses[0] / 5
-        return sum(of_all_ranks(float(losses[-20:].mean()))) / 2
-
-    alone = final_loss(network(MXTrainingConfig()))
-    assert alone == pytest.approx(final_loss(network(None)), rel=0.05)
-    for wrap in sharded, hooked:
-        assert final_loss(wrap(network(MXTrainingConfig())), rank) == pytest.approx(alone, rel=0.05)
-
-
-def check_resuming(rank, folder):
-    def state_of(model, optimizer):
-        weights, moments = get_state_dict(model, optimizer)
-        own = {f"hook{rank}": model.hook} if hasattr(model, "hook") else {}
-        return {"model": weights, "optimizer": moments, f"rng{rank}": torch.get_rng_state(), **own}
-
-    builders = [
-        lambda seed: sharded(network(MXTrainingConfig(), seed)),
-        lambda seed: hooked(network(MXTrainingConfig(), seed)),
-        lambda seed: sharded(adapted(MXConfig(), seed)),
-        lambda seed: sharded(adapted(NVFP4, seed)),
-    ]
-    for index, build in enumerate(builders):
-        optimizer = adam(model := build(0))
-        train(model, optimizer, range(3), rank)
-        dcp.save(state_of(model, optimizer), checkpoint_id=folder / str(index))
-        unbroken = train(model, optimizer, range(3, 7), rank)
-
-        optimizer = adam(model := build(1))
-        dcp.load(state := state_of(model, optimizer), checkpoint_id=folder / str(index))
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-        torch.set_rng_state(state[f"rng{rank}"])
-        assert_same_bits(train(model, optimizer, range(3, 7), rank), unbroken)
 
 
 def assert_same_weights(state, model):
@@ -462,26 +308,11 @@ def check_accelerates_launcher(rank, folder):
     assert expected[2] < expected[0] - 0.2
 
 
-def run_checks(checks, folder, rank, size):
-    for check in checks:
-        torch.manual_seed(0)
-        check(rank, folder / check.__name__)
-
-
-def run(size, folder, *checks):
-    """One start for many checks, since each rank takes seconds to import torchao."""
-    run_ranks(functools.partial(run_checks, checks, folder), size)
-
-
 @pytest.mark.processes
 def test_two_ranks(tmp_path):
     run(
         2,
         tmp_path,
-        check_noise_differs_by_rank,
-        check_wrappers_average_the_ranks_own_gradients,
-        check_training_matches_one_process,
-        check_resuming,
         check_lora_on_packed_shards,
         check_a_tensor_scale_for_each_row,
         check_a_transposed_weight_and_factories,
