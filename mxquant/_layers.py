@@ -7,7 +7,7 @@ from torch import nn
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
-# Each weight's rank and blocked dimension. Modules of transformers go by name, so that it need not be installed.
+# Each weight's rank and blocked dimension. Classes of transformers are matched by name, since it is optional.
 _WEIGHT_AXES = {
     "Conv1D": {"weight": (2, 0)},
     # w2 is summed over its rows, but DBRX cuts those into experts by a view, which blocks could not cross.

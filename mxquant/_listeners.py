@@ -1,4 +1,4 @@
-"""Tells transformers, PEFT and `training` of packed weights. Each one's support is imported once a model needs it."""
+"""Notifies transformers, PEFT and `training` when weights change. Support for each is imported when it is needed."""
 
 import importlib
 import sys
@@ -21,7 +21,7 @@ def announce(model: nn.Module) -> None:
 
 
 def watch_peft(packed: type) -> None:
-    """From now on, let `hf.adapters` see, and replace, what PEFT wraps if its weights are `packed` or rounded."""
+    """Let `hf.adapters` replace new PEFT layers whose weights are of class `packed`, or trained with rounding."""
 
     def is_ours(module: nn.Module) -> bool:
         is_rounded = (training := _training()) and training.has_rounded(module)
@@ -36,7 +36,7 @@ def watch_peft(packed: type) -> None:
 
 
 def _training() -> Any:
-    """None until it is imported, and so until any layer has been switched."""
+    """The module `training.layers`, or None if it has not been imported, in which case no layer is in training."""
     return sys.modules.get("mxquant.training.layers")
 
 

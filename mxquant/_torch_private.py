@@ -95,7 +95,7 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def cpu_timeout(group: Any) -> timedelta:
-    """A process group's timeout for CPU tensors, or torch's default if its backend does not tell."""
+    """A process group's timeout for CPU tensors, or torch's default if its backend has none."""
     try:
         backend = group._get_backend(torch.device("cpu"))
         return getattr(backend, "wrapped_pg", backend).options._timeout  # TORCH_DISTRIBUTED_DEBUG adds the wrapper.
@@ -104,7 +104,7 @@ def cpu_timeout(group: Any) -> timedelta:
 
 
 def can_take_data(target: Tensor, source: Tensor) -> bool:
-    """torch's own answer to whether `target.data = source` is allowed, past any kernel that overrides it."""
+    """Whether torch's own kernel, and not our override of it, allows `target.data = source`."""
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
     with no_torch_function():
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
@@ -143,19 +143,19 @@ _UnsupportedOperator = _find("_subclasses.fake_tensor.UnsupportedOperatorExcepti
 
 
 def run_eagerly_if_written(inner: Tensor, op: Any) -> None:
-    """If the graph being functionalized wrote to `inner`, make torch.compile give it up and blame `op`."""
+    """If the graph being functionalized wrote to `inner`, make torch.compile run it eagerly, and report `op`."""
     if _has_data_mutation(inner.elem):  # type: ignore[attr-defined]
         raise _UnsupportedOperator(op)
 
 
-def keep_eager_calls_eager(subclass: Any) -> None:
+def keep_eager_calls_eager(*hooks: Any) -> None:
     """Stop dynamo from compiling a tensor subclass's hooks as frames of their own, as it would after a graph break.
 
     It still inlines `__torch_function__` into a graph. Unlike `torch.compiler.disable`, this costs nothing per call.
     """
     skip = _find("_dynamo.types.FrameAction.SKIP")
     strategy = _find("_dynamo.types.FrameExecStrategy")(skip, skip)  # for the frame, and for all that it calls
-    for hook in subclass.__torch_function__, subclass.__torch_dispatch__:
+    for hook in hooks:
         _find("_dynamo.eval_frame.set_code_exec_strategy")(hook.__code__, strategy)
 
 
@@ -199,7 +199,7 @@ def values_in_script(script: Any) -> list[Any]:
     return tree_leaves([attributes, constants])
 
 
-# The attributes in which a module keeps these. The public accessors are too slow to call for every token.
+# Where a module keeps its children, hooks and tensors. The public accessors are too slow to call for every token.
 CHILDREN, FORWARD_HOOKS = "_modules", ("_forward_hooks", "_forward_pre_hooks")
 TENSOR_TABLES = ("_parameters", "_buffers")
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from mxquant import reference
-from mxquant.formats import ELEMENTS, Format, Packed, element_name
+from mxquant.formats import ELEMENTS, NAMED_FORMATS, Format, Packed, element_name
 from mxquant.tensor import MXTensor, wrap
 
 __all__ = ["from_gguf", "from_torchao", "to_gguf", "to_torchao"]
 
 _TORCHAO_ELEMENTS = ("fp4_e2m1", "fp6_e2m3", "fp6_e3m2", "fp8_e4m3", "fp8_e5m2")
 _TORCHAO_RULES = ("floor", "even", "ceil", "rceil")
-_NVFP4 = Format("fp4_e2m1", 16, "e4m3", "nearest")
-_GGUF = Format("fp4_e2m1", 32, "e8m0", "floor")
+_MXFP4, _NVFP4 = NAMED_FORMATS["mxfp4"], NAMED_FORMATS["nvfp4"]
 _GGUF_BYTES = 17
 
 
@@ -29,10 +28,10 @@ def _exportable(t: MXTensor, tool: str) -> Packed:
     if packed.format.hadamard:
         raise ValueError(f"{tool} cannot undo the Hadamard rotation; quantize with hadamard=False")
     if packed.format.row_scaled:
-        raise ValueError(f"{tool}'s block formats cannot hold one float32 scale a row; quantize with MXConfig")
+        raise ValueError(f"{tool}'s block formats cannot hold a float32 scale for each row; quantize with MXConfig")
     if packed.length % packed.format.block_size:
         raise ValueError(
-            f"{tool} needs whole blocks, but rows of {packed.length} are no multiple of {packed.format.block_size}"
+            f"{tool} needs whole blocks, but rows of {packed.length} are not a multiple of {packed.format.block_size}"
         )
     return packed
 
@@ -63,23 +62,23 @@ def _swizzle(scale: Tensor, format: Format) -> Tensor:
 def _multiplier(packed: Packed) -> Tensor:
     """The tensor scale as torchao holds it."""
     assert packed.tensor_scale is not None
-    top = packed.tensor_scale
+    tensor_scale = packed.tensor_scale
     if not packed.format.rowwise:
-        top = top.reshape(())
-    elif top.dim() == 3 and top.shape[1] and (top == top[:, :1]).all():
-        top = top[:, :1].contiguous()
+        tensor_scale = tensor_scale.reshape(())
+    elif tensor_scale.dim() == 3 and tensor_scale.shape[1] and (tensor_scale == tensor_scale[:, :1]).all():
+        tensor_scale = tensor_scale[:, :1].contiguous()
     else:
         raise ValueError("torchao has one tensor scale for each matrix, and the rows of this one have several")
     if not packed.format.reciprocal:
-        return top
+        return tensor_scale
     scales = reference.decode(packed.scale.unique(), ELEMENTS["fp8_e4m3"]).nan_to_num()
-    if not torch.equal(scales / top, scales * top.reciprocal()):
+    if not torch.equal(scales / tensor_scale, scales * tensor_scale.reciprocal()):
         raise ValueError(
             "this tensor scale divides, as compressed-tensors stores it, and torchao's multiplies, which changes the "
             "last bit of some values; to accept that, convert MXTensor(t.qdata, t.scale, block_size=16, dtype=t.dtype, "
             "tensor_scale=1 / t.tensor_scale)"
         )
-    return top.reciprocal()
+    return tensor_scale.reciprocal()
 
 
 def to_torchao(t: MXTensor, *, is_swizzled_scales: bool = False) -> Tensor:
@@ -260,4 +259,4 @@ def from_gguf(blocks: np.ndarray) -> MXTensor:
         raise ValueError("scale byte 255 means 2^128 in GGUF and NaN in MX, so these blocks cannot be converted")
     codes = np.concatenate([halves & 15, halves >> 4], -1)
     qdata = np.ascontiguousarray((codes[..., 0::2] | codes[..., 1::2] << 4).reshape(*rows, count * 16))
-    return wrap(Packed(torch.from_numpy(qdata), torch.from_numpy(scale), None, _GGUF, count * 32), torch.float32)
+    return wrap(Packed(torch.from_numpy(qdata), torch.from_numpy(scale), None, _MXFP4, count * 32), torch.float32)

@@ -104,7 +104,7 @@ def test_a_reciprocal_scale_is_exported_only_if_nothing_changes():
     ("make", "torchao_says", "gguf_says"),
     [
         (lambda x: quantize_weight(x, MXConfig(hadamard=True)), "Hadamard", "Hadamard"),
-        (lambda x: quantize_weight(x, Float8Config()), "scale a row", "scale a row"),
+        (lambda x: quantize_weight(x, Float8Config()), "scale for each row", "scale for each row"),
         (lambda x: MXTensor.from_hp(x[:, :40]), "whole blocks", "whole blocks"),
         (lambda x: MXTensor.from_hp(x, "int8"), "no int8 elements", "MXFP4 is"),
         (lambda x: MXTensor.from_hp(x, "fp4_e3m0"), "no fp4_e3m0 elements", "MXFP4 is"),

@@ -114,8 +114,8 @@ def _join_parts(tensors: dict[str, Stored], name: str, record: Any) -> Stored:
         tensor_scale = take(tensors, f"{name}.tensor_scale", [torch.float32], format.tensor_scale_shape(rows))
 
     def read() -> Tensor:
-        top = None if tensor_scale is None else tensor_scale.read()
-        return wrap(Packed(qdata.read().flatten(-2), scale.read(), top, format, length), dtype, axis, activations)
+        factor = None if tensor_scale is None else tensor_scale.read()
+        return wrap(Packed(qdata.read().flatten(-2), scale.read(), factor, format, length), dtype, axis, activations)
 
     return Stored(qdata.file, tuple(shape), dtype, read, format)
 

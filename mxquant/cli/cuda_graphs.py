@@ -66,9 +66,9 @@ class _DecodingStep:
     def __call__(self, cache: StaticCache, **inputs: Any) -> Any:
         run = functools.partial(self._model, cache=cache)
         if self._can_capture is None:
-            with _noting_waits() as waits:
+            with _recording_syncs() as syncs:
                 output = run(**inputs)
-            self._can_capture = not waits
+            self._can_capture = not syncs
         elif not self._can_capture:
             output = run(**inputs)
         else:
@@ -87,19 +87,21 @@ class _DecodingStep:
 
 
 @contextlib.contextmanager
-def _noting_waits() -> Iterator[list[str]]:
-    """Yields a list that afterwards holds the block's waits for the GPU. A graph cannot hold one, and a model that
-    reads a tensor's value, as dynamic RoPE does, may also take another branch at a later token."""
-    waits: list[str] = []
+def _recording_syncs() -> Iterator[list[str]]:
+    """Yields a list that afterwards holds a message for each time that the block synchronized with the GPU.
+
+    A graph cannot synchronize. And a model that reads a value, as dynamic RoPE does, may branch at a later token.
+    """
+    syncs: list[str] = []
     previous = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            yield waits
+            yield syncs
         finally:
             torch.cuda.set_sync_debug_mode(previous)
-    waits += [text for warning in caught if "called a synchronizing" in (text := str(warning.message))]
+    syncs += [text for warning in caught if "called a synchronizing" in (text := str(warning.message))]
 
 
 def _capture(run: Callable[[], Any], device: torch.device) -> Callable[[], Any]:

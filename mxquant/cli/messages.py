@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 
 class Messages:
-    """Words messages for the command whose arguments `parser` has."""
+    """Formats messages for the command whose arguments `parser` has."""
 
     def __init__(self, parser: argparse.ArgumentParser) -> None:
         self.parser = parser

@@ -41,7 +41,7 @@ def from_flags(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def apply(generation_config: Any, flags: dict[str, Any]) -> None:
-    """Make a model's generation config what the commands generate with."""
+    """Change a model's generation config to the settings that the commands use."""
     searches = [name for name, off in _SEARCHES.items() if getattr(generation_config, name, None) not in (None, 0, off)]
     if searches:
         message = f"this command writes one token at a time, and ignores the checkpoint's {listing(searches)}"

@@ -306,9 +306,8 @@ class CastCodec(Codec):
             return
         # The scale is applied in float32, where a factor of 0 or Inf would turn zeros into NaN.
         limits = torch.finfo(torch.float32)
-        if isinstance(scale, bool) or not (
-            isinstance(scale, numbers.Real) and limits.tiny <= float(scale) <= limits.max
-        ):
+        is_number = isinstance(scale, numbers.Real) and not isinstance(scale, bool)
+        if not (is_number and limits.tiny <= float(scale) <= limits.max):
             raise ValueError(f"loss_scale={scale!r} is not supported; use None or a positive number in float32's range")
         # Ranks compare their codecs as text, in which 4 and 4.0 differ.
         object.__setattr__(self, "loss_scale", float(scale))

@@ -134,9 +134,8 @@ class HookState:
         values = torch.cat(shards, 1)
         if isinstance(codec := self._codec, CastCodec):
             # A cast would saturate. GradScaler must see the overflow, or it keeps raising its scale.
-            values.masked_fill_(
-                values.abs().float() * (codec.loss_scale or 1) > torch.finfo(codec.dtype).max, torch.inf
-            )
+            overflows = values.abs().float() * (codec.loss_scale or 1) > torch.finfo(codec.dtype).max
+            values.masked_fill_(overflows, torch.inf)
         errors = torch.empty_like(values) if residuals else None
         exchange.all_reduce(
             values.split(exchange.shard_size, 1), True, () if errors is None else errors.split(exchange.shard_size, 1)

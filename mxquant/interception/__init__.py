@@ -1,1 +1,1 @@
-"""Seeing the matrix products of an unchanged model, for `simulate` and the accuracy tools. `mode` is the start."""
+"""Seeing the matrix products of an unchanged model, for `simulate` and the accuracy tools. Start at `mode`."""

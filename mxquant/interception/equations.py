@@ -40,7 +40,7 @@ class Equation(NamedTuple):
 
     @property
     def summed(self) -> Labels:
-        """The labels that both factors have, and the output has not."""
+        """The labels that both factors have, and the output lacks."""
         return tuple(label for label in self.factors[0] if label in self.factors[1] and label not in self.output)
 
 

@@ -70,8 +70,10 @@ def _torch_multiplies_groups(x: Tensor, weight: Packed, ends: Tensor | None) -> 
 
 
 def _tile_size(x: Tensor) -> int:
-    """The most weights of a stack to expand at once. Joining the results of several tiles costs about half as much
-    again as the products, so a tile may take 1/32 of the GPU's memory."""
+    """The most weights of a stack to dequantize at once.
+
+    Joining the results of several tiles adds half of the products' time, so a tile may take 1/32 of the GPU's memory.
+    """
     memory = torch.cuda.get_device_properties(x.device).total_memory if x.is_cuda else 1 << 32
     return memory // 32 // x.element_size()
 

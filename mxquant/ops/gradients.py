@@ -16,7 +16,7 @@ from mxquant.ops.seeds import for_this_rank
 # An e2m1 block holds integers up to 12 times a power of two, so rounding it to int8 is exact. Passing this as the
 # activations' format lets the CPU's matmul multiply bytes.
 _INT8 = Format("int8")
-# Balancing copies both operands, so it waits until the largest column is this many times the smallest.
+# Balancing copies both operands, so it is done only if the largest column is over this many times the smallest.
 _UNEVEN = 4
 
 _NVFP4, _NVFP4_TILES = NAMED_FORMATS["nvfp4"], CustomFormat("e2m1", (16, 16), "e4m3")

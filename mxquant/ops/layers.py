@@ -1,4 +1,4 @@
-"""A linear layer's call. The dispatcher, and describing the weight, would cost more than a small product."""
+"""A linear layer's direct call of its kernel. Dispatching and describing the weight cost more than a small product."""
 
 import ctypes
 import math

@@ -51,7 +51,7 @@ def _product_output(x: Tensor, weight: Packed, transposed: bool, bias: Tensor | 
 def _gpu_tile_rows(length: int) -> int:
     """How many rows of `length` values a GPU expands at once.
 
-    It is a power of two from 128 on. cuBLAS needs aligned rows for its fast kernels, and other multiples of 128 leave
+    It is a power of two, at least 128. cuBLAS needs aligned rows for its fast kernels, and other multiples of 128 leave
     more of its last wave of thread blocks idle.
     """
     return 1 << max(128, _DEVICE_TILE // max(1, length)).bit_length() - 1
@@ -73,7 +73,7 @@ def _dense_tiles(weight: Packed, dtype: torch.dtype) -> Iterator[tuple[slice, Te
 
 
 def rows_for_torch_matmul(format: Format, activations: Format | None) -> float:
-    """From how many rows of bfloat16 on torch's matmul over dequantized tiles beats the CPU kernels; or infinity."""
+    """The fewest bfloat16 rows for which torch's matmul over dequantized tiles beats the CPU kernels; or infinity."""
     # An element times an e4m3 scale needs four more bits than the element, and bfloat16 has eight.
     nvfp = format.scale_type == "e4m3" and format.element.mbits <= 3 and not (format.hadamard or format.rowwise)
     if not HAS_BFLOAT16_DOT or activations is not None or not (nvfp or _is_exact_in_bfloat16(format)):
@@ -96,7 +96,7 @@ def _is_exact_in_bfloat16(format: Format) -> bool:
 
 
 def _working_dtype(x: Tensor, weight: Packed) -> torch.dtype:
-    """float32, but for tensor cores where they lose nothing: power-of-two scales keep elements exact in bfloat16."""
+    """bfloat16 on a GPU if the weight's values are exact in it, as under power-of-two scales; otherwise float32."""
     exact = x.dtype == torch.bfloat16 and _is_exact_in_bfloat16(weight.format)
     return x.dtype if exact and not x.is_cpu else torch.float32
 

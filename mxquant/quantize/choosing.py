@@ -54,7 +54,7 @@ def plan(
 ) -> Plan:
     """Choose and check the weights that `quantize_` would replace. No values are read, so a meta model works too.
 
-    Without a `config`, the format is still open, so no weight is left out for being too small to gain from it.
+    Without a `config`, the format is still open, so no weight is left out because packing would enlarge it.
     `ties` maps the name of a parameter to that of another one which it is going to be tied to.
     """
     if filter_fn is not None and not callable(filter_fn):
@@ -102,7 +102,7 @@ def has_packable_dtypes(module: nn.Module, fqn: str) -> bool:
 
 
 def _config_for(places: list[Target], rules: Rules) -> tuple[bool, WeightConfig | None]:
-    """Whether the recipe names a weight in any of its places, and the weight's config."""
+    """Whether the recipe names a weight under any of its names, and the weight's config."""
     named = {place.fqn: rules.configs[keys[0]] for place in places if (keys := rules.keys_for(place.fqn))}
     if len(set(named.values())) > 1:
         choices = " and ".join(f"{fqn} {config}" for fqn, config in named.items())

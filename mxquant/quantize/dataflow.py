@@ -60,7 +60,7 @@ class _Walk(ast.NodeVisitor):
     """One pass through a method, in the order in which it runs. Visiting an expression returns its `_Values`."""
 
     layers: Collection[nn.Module]
-    readers: dict[Hashable, list[nn.Module]]  # is given the layers that read each value
+    readers: dict[Hashable, list[nn.Module]]  # collects the layers that read each value
     variables: dict[str, _Values]
 
     def generic_visit(self, node: ast.AST) -> _Values:

@@ -39,7 +39,7 @@ class Rules:
         self._patterns = {key: _compile(key) for key in self.configs if key.startswith(_PATTERN)}
 
     def keys_for(self, fqn: str) -> list[str]:
-        """The keys that cover a parameter, in torchao's order: names before patterns, and it before its module."""
+        """The keys that cover a parameter, in torchao's order: names before patterns, its own before its module's."""
         names = fqn, fqn.rpartition(".")[0]
         matching = [key for name in names for key, pattern in self._patterns.items() if pattern.fullmatch(name)]
         return [name for name in names if name in self.configs] + matching

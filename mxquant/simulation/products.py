@@ -71,12 +71,12 @@ class RoundedProduct:
 
         if "grouped" in self.name and "m" in summed and x.dim() == 2:
             return torch.cat([rounded(rows) for rows in x.tensor_split(self.args[2].tolist())])
-        if (
-            self.name.startswith("conv")
-            and (groups := self.args[6] if self.args[6:] else self.kwargs.get("groups", 1)) > 1
-        ):
+        groups = self.args[6] if self.args[6:] else self.kwargs.get("groups", 1)
+        if self.name.startswith("conv") and groups > 1:
             for dim, label in enumerate(labels):
-                if label in summed and label in ("i", "o") and (which, dim) != (1, 1):  # That one holds a single group.
+                if (
+                    label in summed and label in ("i", "o") and (which, dim) != (1, 1)
+                ):  # That dimension holds one group.
                     grouped = rounded(x.unflatten(dim, (groups, -1)), (*labels[:dim], "group", *labels[dim:]))
                     return grouped.flatten(dim, dim + 1)
         return rounded(x)

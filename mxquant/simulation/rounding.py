@@ -8,7 +8,7 @@ from mxquant.custom_format import CustomFormat
 from mxquant.formats import Format
 from mxquant.tensor.arguments import requested_cast
 from mxquant.tensor.mxtensor import checked_input
-from mxquant.tensor.simulation import straight_through
+from mxquant.tensor.straight_through import straight_through
 
 FormatLike = str | torch.dtype | WeightConfig | CustomFormat
 
@@ -17,7 +17,8 @@ def fake_quantize(x: Tensor, config: FormatLike, *, axis: int = -1, generator: t
     """Round `x` to a format's values and keep it dense. The gradient passes straight through, even where values clip.
 
     For a format that can be packed, the values are those of `MXTensor.from_hp(x, config, axis=axis).dequantize()`.
-    Autocast does not change them. A block that holds a NaN or an Inf becomes NaN.
+    So an MX format's name means the OCP standard's "floor" scales; pass an `MXConfig` for those of `quantize_`.
+    Autocast does not change the values. A block that holds a NaN or an Inf becomes NaN.
 
     Args:
         x: a float32, bfloat16 or float16 tensor of any shape and strides, with at least one dimension. The result has

@@ -35,7 +35,7 @@ _simulated = weakref.WeakSet[nn.Module]()
 
 @dataclass(repr=False)
 class Simulation:
-    """What `simulate` has done so far. A layer goes by the name of its weight, and attention by that of its module."""
+    """What `simulate` has done so far. A layer is listed under its weight's name, and attention under its module's."""
 
     rounded: dict[str, tuple[str, ...]] = field(default_factory=dict)  # which arguments applied, such as "weights"
     skipped: dict[str, str] = field(default_factory=dict)  # the reason for each product that was left as it is
@@ -121,7 +121,7 @@ class _Simulator(ProductMode):
                 self.record.skipped[_COMPUTED.sub(r"\1\2", place.fqn)] = self.left_out.get(place.module, _UNSEEN)
         for module in self.names if formats.attention is not None else ():
             if [part for part in module.modules() if type(part).__name__.endswith("Attention")] == [module]:
-                self.record.skipped[self._name(module)] = self._why_no_attention(module) or _UNSEEN
+                self.record.skipped[self._name(module)] = self._why_skip_attention(module) or _UNSEEN
 
     def product(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
         if getattr(func, "namespace", None) == "mxquant":  # Our own `linear` op takes packed bytes.
@@ -137,21 +137,21 @@ class _Simulator(ProductMode):
         if weights := [place for place in places if place]:
             if not self.rounds_layers or len(weights) > 1:  # A product of two weights only makes another weight.
                 return None
-            key, why = weights[0].fqn, self._why_no_layer(weights[0])
+            key, why = weights[0].fqn, self._why_skip_layer(weights[0])
             roles = ["weights" if place else "activations" for place in places]
         elif module is not None and self.formats.attention is not None and _may_be_attention(module):
-            key, why, roles = self._name(module), self._why_no_attention(module), ["attention", "attention"]
+            key, why, roles = self._name(module), self._why_skip_attention(module), ["attention", "attention"]
         else:
             return None
-        formats = self._formats(key, why, roles, factors)
+        formats = self._choose_formats(key, why, roles, factors)
         return RoundedProduct(name, func, args, kwargs, parsed, formats).run() if formats else None
 
     def attention(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
         if (module := self.running.innermost) is None or self.formats.attention is None:
             return func(*args, **kwargs)
         mask = args[3] if args[3:] else kwargs.get("attn_mask")
-        why = self._why_no_attention(module) or (None if mask is None else _why_not_plain(mask))
-        if not (formats := self._formats(self._name(module), why, ["attention"] * 3, args[:3])):
+        why = self._why_skip_attention(module) or (None if mask is None else _why_not_plain(mask))
+        if not (formats := self._choose_formats(self._name(module), why, ["attention"] * 3, args[:3])):
             return func(*args, **kwargs)
 
         def matmul(*factors: Tensor) -> Tensor:
@@ -168,12 +168,12 @@ class _Simulator(ProductMode):
         if name == "flex_attention":
             self._note_unknown(name)
         if func is F.embedding and self.formats.weights is not None and (place := self._place(args[1])):
-            why = self._why_no_layer(place) or (None if weight_axes(place.module) else "not a plain embedding")
-            if formats := self._formats(place.fqn, why, ["weights"], args[1:2], has_backward_products=False):
+            why = self._why_skip_layer(place) or (None if weight_axes(place.module) else "not a plain embedding")
+            if formats := self._choose_formats(place.fqn, why, ["weights"], args[1:2], has_backward_products=False):
                 args = args[0], fake_quantize(args[1], formats[0]), *args[2:]
         return func(*args, **kwargs)
 
-    def _formats(
+    def _choose_formats(
         self, key: str, why: str | None, roles: list[str], operands: Args, has_backward_products: bool = True
     ) -> Any:
         """The operands' formats and then the gradient's, or None if there is nothing to round. Updates the record."""
@@ -207,14 +207,13 @@ class _Simulator(ProductMode):
             self.record.skipped[self._name(module)] = f"simulate cannot take apart its call of {name}"
 
     def _place(self, x: Tensor) -> Target | None:
-        """The parameter or buffer that a factor is, or is a view or cast of. A tied one goes by the running module."""
+        """The parameter or buffer that a factor is, or is a view or cast of. If tied, the running module's."""
         module = self.running.innermost
         if operand := self.operands.get(x):
             places = [target := self.targets[operand.index], *target.tied]
             return max(places, key=lambda place: place.module is module)
-        if module is not None and isinstance(
-            x, nn.Parameter | MXTensor | DecodedView
-        ):  # FSDP and offloading swap them.
+        # FSDP and offloading swap parameters while the model runs, so `operands` does not know the new ones.
+        if module is not None and isinstance(x, nn.Parameter | MXTensor | DecodedView):
             parameters = own_parameters(module)
             name = next((name for name, parameter in parameters.items() if parameter is x), "weight")
             return Target(self._name(module, name), module, name, 1) if parameters else None
@@ -223,11 +222,11 @@ class _Simulator(ProductMode):
     def _name(self, module: nn.Module, parameter: str = "") -> str:
         return ".".join(filter(None, [self.names[module], parameter])) or type(module).__name__
 
-    def _why_no_layer(self, place: Target) -> str | None:
+    def _why_skip_layer(self, place: Target) -> str | None:
         is_buffer = any(name == place.name for name, _ in place.module.named_buffers(recurse=False))
         return "a buffer, not a weight" if is_buffer else self.left_out.get(place.module)
 
-    def _why_no_attention(self, module: nn.Module) -> str | None:
+    def _why_skip_attention(self, module: nn.Module) -> str | None:
         return _NOT_PICKED if all(self.left_out.get(part) == _NOT_PICKED for part in module.modules()) else None
 
 

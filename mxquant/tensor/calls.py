@@ -1,4 +1,4 @@
-"""Products and views as Python calls them, above autograd: autocast, and frozen weights."""
+"""Overrides of Python-level products and views, above autograd. They apply autocast, and detach frozen weights."""
 
 import functools
 from collections.abc import Callable
@@ -102,7 +102,7 @@ _product_function(torch.mm, Tensor.mm, torch.bmm, Tensor.bmm)(call_detached)
 
 @_product_function(torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def _matmul(func: Any, a: Tensor, b: Tensor) -> Tensor:
-    """Steer torch away from elementwise gradients for vectors, and from folding a stack across its blocks."""
+    """Pass matrices of equal rank, or torch would use elementwise ops for a vector, or reshape across blocks."""
     if not isinstance(a, Tensor) or not isinstance(b, Tensor) or 0 in (a.dim(), b.dim()):
         return func(a, b)
     if (out := call_layer(a, b, None, 0)) is not None:

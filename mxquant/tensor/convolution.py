@@ -22,14 +22,14 @@ from mxquant.tensor.dispatch import implements
 from mxquant.tensor.layers import BIAS_TYPES, call_layer
 from mxquant.tensor.mxtensor import MXTensor, assemble, to_dense
 from mxquant.tensor.products import is_fusable_bias
-from mxquant.tensor.simulation import SHARED_SCALES
+from mxquant.tensor.straight_through import SHARED_SCALES
 
 aten = torch.ops.aten
 
 CONVOLUTION_OF_RANK: dict[int, Callable[..., Tensor]] = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}  # by the weight's rank
 
-# With this many output channels, int8 products repay the copying of patches, as long as those fit in the caches.
-_WIDE, _MOST_PATCH_VALUES = 256, 1 << 22
+# From this many output channels, int8 products are worth the copying of patches, as long as those fit in the caches.
+_MANY_OUTPUTS, _MAX_PATCH_VALUES = 256, 1 << 22
 
 
 class Window(NamedTuple):
@@ -66,17 +66,17 @@ def _for_each(value: Any, kernel: Sequence[int]) -> list[int]:
     return values * len(kernel) if len(values) == 1 else values
 
 
-def patches(x: Tensor, moves: Sequence[Window]) -> Tensor:
+def patches(x: Tensor, kernel_windows: Sequence[Window]) -> Tensor:
     """The values that each output of a convolution reads from batched x: `[batch, *positions, kernel x channels]`."""
     x = x.movedim(1, -1)
-    if any(move.before or move.after for move in moves):
-        x = F.pad(x, [0, 0, *(zeros for move in reversed(moves) for zeros in (move.before, move.after))])
-    if all(move.size == move.stride == 1 for move in moves):
+    if any(window.before or window.after for window in kernel_windows):
+        x = F.pad(x, [0, 0, *(zeros for window in reversed(kernel_windows) for zeros in (window.before, window.after))])
+    if all(window.size == window.stride == 1 for window in kernel_windows):
         return x
-    for dim, move in enumerate(moves, 1):
-        x = x.unfold(dim, move.span, move.stride)
-        x = x if move.dilation == 1 else x[..., :: move.dilation]
-    return x.movedim(len(moves) + 1, -1).flatten(len(moves) + 1)
+    for dim, window in enumerate(kernel_windows, 1):
+        x = x.unfold(dim, window.span, window.stride)
+        x = x if window.dilation == 1 else x[..., :: window.dilation]
+    return x.movedim(len(kernel_windows) + 1, -1).flatten(len(kernel_windows) + 1)
 
 
 def _has_packed_form(weight: Tensor, transposed: bool) -> bool:
@@ -93,7 +93,7 @@ def _convolution(func: Any, x: Tensor, weight: MXTensor, bias: Tensor | None, *o
 
 
 def call_convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Tensor | None:
-    """The shortcut past the dispatcher for a convolution that needs no gradient. None if the call needs torch's way."""
+    """The shortcut past the dispatcher for a convolution that needs no gradient. None if torch must run the call."""
     if type(x) is not Tensor or type(weight) is not MXTensor or type(bias) not in BIAS_TYPES:
         return None
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)):
@@ -108,9 +108,9 @@ def call_convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Tensor | 
 def _convolve(multiply: Callable[..., Tensor], x: Tensor, weight: MXTensor, bias: Any, *options: Any) -> Tensor:
     check_dense("the input", x)
     stride, padding, dilation, groups = options
-    moves = windows(weight.shape[2:], stride, padding, dilation)
-    if groups == 1 and _suits_matrix_product(x, weight, bias, moves):
-        out = multiply(patches(x, moves), weight, bias)
+    kernel_windows = windows(weight.shape[2:], stride, padding, dilation)
+    if groups == 1 and _suits_matrix_product(x, weight, bias, kernel_windows):
+        out = multiply(patches(x, kernel_windows), weight, bias)
     else:  # torch also reports bad arguments.
         values = ops.dequantize_into(x.new_empty(weight.packed.shape), weight.packed).movedim(-1, 1)
         with _torch_private.no_autocast():
@@ -152,7 +152,7 @@ def _convolution_backward(func: Any, grad: Tensor, x: Tensor, weight: MXTensor, 
         return NotImplemented
     # The gradient passes straight through the rounding, so that of the weight is taken at the rounded input.
     x = _rounded(to_dense(x), weight.activations if of_weight else None)
-    # If this were the forward pass's call of dequantize, torch.compile would keep that result until now.
+    # The call differs from the forward pass's, or torch.compile would keep that dense weight alive until now.
     return func(to_dense(grad), x, weight.dequantize(grad.dtype), *options)
 
 
@@ -162,16 +162,17 @@ def _rounded(x: Tensor, activations: Format | None) -> Tensor:
     return ops.dequantize(ops.cast(x.movedim(1, -1), activations), x.dtype).movedim(-1, 1)
 
 
-def _suits_matrix_product(x: Tensor, weight: MXTensor, bias: Tensor | None, moves: list[Window]) -> bool:
+def _suits_matrix_product(x: Tensor, weight: MXTensor, bias: Tensor | None, kernel_windows: list[Window]) -> bool:
     """Whether to multiply the input's patches by the packed weight, and not to dequantize it for torch's kernels."""
     outputs, inputs, *kernel = weight.shape
-    if not moves or x.dim() != weight.dim() or x.size(1) != inputs or not weight.numel():
+    if not kernel_windows or x.dim() != weight.dim() or x.size(1) != inputs or not weight.numel():
         return False
-    positions = [move.positions(length) for move, length in zip(moves, x.shape[2:], strict=True)]
+    positions = [window.positions(length) for window, length in zip(kernel_windows, x.shape[2:], strict=True)]
     if any(size < 1 for size in (*positions, *x.shape[2:])) or not (bias is None or is_fusable_bias(bias, x, outputs)):
         return False
     format, activations = weight.format, weight.activations
-    if activations and activations.scale_type in SHARED_SCALES and any(move[:2] != (1, 1) for move in moves):
+    is_pointwise = all(window.size == window.stride == 1 for window in kernel_windows)
+    if activations and activations.scale_type in SHARED_SCALES and not is_pointwise:
         return False  # That scale comes from the whole input, and the patches may leave out its largest value.
     if math.prod(kernel) == 1:
         return True
@@ -180,8 +181,8 @@ def _suits_matrix_product(x: Tensor, weight: MXTensor, bias: Tensor | None, move
     if not x.is_cpu or not _torch_private.is_plain(x):  # A compiled graph must not depend on the input's size.
         return False
     rows = len(x) * math.prod(positions)
-    if activations and activations.elem_dtype == "int8" and outputs >= _WIDE:
-        return rows <= outputs or rows * inputs * math.prod(kernel) <= _MOST_PATCH_VALUES
+    if activations and activations.elem_dtype == "int8" and outputs >= _MANY_OUTPUTS:
+        return rows <= outputs or rows * inputs * math.prod(kernel) <= _MAX_PATCH_VALUES
     return rows <= outputs  # The patches are then smaller than the dequantized weight, and faster too.
 
 

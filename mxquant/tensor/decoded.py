@@ -97,4 +97,4 @@ class DecodedView(Tensor):
         return dispatch(func, args, kwargs or {}, use_handlers=func.is_view)
 
 
-keep_eager_calls_eager(DecodedView)
+keep_eager_calls_eager(DecodedView.__torch_function__, DecodedView.__torch_dispatch__)

@@ -19,7 +19,7 @@ _refusals: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("pa
 
 
 def implements(*ops: Any, table: dict[Any, Callable[..., Any]] = ATEN_HANDLERS) -> Callable[[_Handler], _Handler]:
-    """Register `handler(func, *args, **kwargs)` below autograd. A private or optional op goes by its name.
+    """Register `handler(func, *args, **kwargs)` below autograd. A private or optional op is given as a string.
 
     A handler returns NotImplemented for arguments that it has no packed form for, and the dense fallback then runs.
     """

@@ -30,7 +30,7 @@ class Label:
 
 
 def update_labels(model: nn.Module) -> None:
-    """Give a Label to each module that has a packed parameter, and take it from the others."""
+    """Give a Label to each module that has a packed parameter, and remove it from the others."""
     for module in model.modules():
         if _formats(module):
             vars(module)["extra_repr"] = Label(module)

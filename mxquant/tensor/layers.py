@@ -1,4 +1,4 @@
-"""The shortcuts that linear and embedding layers take past the dispatcher, where nothing could tell the difference."""
+"""The shortcuts that linear and embedding layers take past the dispatcher, when no mode or tracer is active."""
 
 import contextlib
 from typing import Any
@@ -12,20 +12,20 @@ from mxquant._torch_private import can_bypass_dispatcher, is_transformed, versio
 from mxquant.tensor.dispatch import overrides
 from mxquant.tensor.mxtensor import MXTensor, assemble
 from mxquant.tensor.products import is_fusable_bias
-from mxquant.tensor.simulation import SHARED_SCALES, straight_through
+from mxquant.tensor.straight_through import SHARED_SCALES, straight_through
 
 BIAS_TYPES = (type(None), Tensor, nn.Parameter)
 
 
 def call_layer(x: Any, weight: Any, bias: Any, summed: int) -> Tensor | None:
-    """x times a frozen weight, summed over its dimension `summed`, plus bias. None if the call needs torch's way."""
+    """x times a frozen weight, summed over its dimension `summed`, plus bias. None if torch must run the call."""
     if type(x) is not Tensor or type(weight) is not MXTensor or type(bias) not in BIAS_TYPES or weight.axis != summed:
         return None
-    if recorded := torch.is_grad_enabled():
+    if needs_grad := torch.is_grad_enabled():
         if weight.requires_grad:
             return None
-        recorded = x.requires_grad or (bias is not None and bias.requires_grad)
-        if recorded and weight.is_inference():
+        needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
+        if needs_grad and weight.is_inference():
             return None
     out = None
     if can_bypass_dispatcher():
@@ -42,10 +42,10 @@ def call_layer(x: Any, weight: Any, bias: Any, summed: int) -> Tensor | None:
                 return None
             x, weight = round_each_sample(x, weight, x.dim() - 1)
             return F.linear(x, weight if summed else weight.T, bias)
-        with torch.no_grad() if recorded else contextlib.nullcontext():
+        with torch.no_grad() if needs_grad else contextlib.nullcontext():
             out = ops.linear(x, weight.packed, bias, weight.activations)
-    # Both ways record the same node, since checkpointing may repeat a profiled forward pass without the profiler.
-    return _record(x, bias, (weight, out)) if recorded else out
+    # Both paths record the same node, since checkpointing may repeat a profiled forward pass without the profiler.
+    return _record(x, bias, (weight, out)) if needs_grad else out
 
 
 def needs_scales_per_sample(weight: MXTensor) -> bool:

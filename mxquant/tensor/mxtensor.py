@@ -58,7 +58,7 @@ class MXTensor(TorchAOBaseTensor):
     _layer: Any = None  # the ops.Layer of its last layer call
     _matrix: Any = None  # a convolution's weight as a 2-D MXTensor over the same memory, from its last call
     _borrows_scale = False  # set on a view if values outside it depend on its row or tensor scale
-    _takes_scale = False  # lets a distributed checkpoint overwrite such a scale, since all its pieces bring the same
+    _takes_scale = False  # lets a distributed checkpoint overwrite such a scale, since all its pieces have the same
     _is_view_in_graph = False  # set on a view that is made while torch.compile functionalizes a graph
 
     def __new__(
@@ -208,7 +208,7 @@ class MXTensor(TorchAOBaseTensor):
         return tensor_repr(self, self, None, fields)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # Pickle keeps one object shared. Detached parts are shared only if their storage is, as dense tensors are.
+        # The parts are detached so that two unpickled tensors share only a storage, as dense ones do, and no object.
         parts = [None if part is None else part.detach() for part in self.packed[:3]]
         fields = *parts, self.format.spec, self._length, self.dtype, self.axis
         flags = self.activations and self.activations.spec, self.requires_grad, isinstance(self, torch.nn.Parameter)
@@ -257,7 +257,7 @@ class MXTensor(TorchAOBaseTensor):
         return dispatch(func, args, kwargs or {}, use_handlers=DecodedView not in types)
 
 
-_torch_private.keep_eager_calls_eager(MXTensor)
+_torch_private.keep_eager_calls_eager(MXTensor.__torch_function__, MXTensor.__torch_dispatch__)
 
 
 def assemble(

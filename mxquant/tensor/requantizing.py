@@ -1,4 +1,4 @@
-"""The bytes that a write gives a packed tensor. They are the old ones if it changes no value, and else a new cast.
+"""The bytes of a packed tensor after a write: the old ones if no value changes, and otherwise a new cast.
 
 A write is refused if that cast would lose most of the change, or would change a value outside the write's target.
 """
@@ -55,7 +55,7 @@ def _(parts: list[Tensor], *args: object) -> list[Tensor]:
 
 
 def _is_another_tensor(old: Packed, dtype: torch.dtype, values: Tensor) -> bool:
-    """Whether a sample of rows shows that `values` are no small edit of `old`. It keeps loading a checkpoint fast."""
+    """Whether a sample of rows shows that `values` are not a small edit of `old`. This keeps loading fast."""
     if values.dim() < 2 or values.numel() <= _SAMPLE_SIZE:
         return False
     rows = slice(None, None, values.numel() // _SAMPLE_SIZE)
@@ -80,7 +80,7 @@ def _checked_cast(old: Packed, dtype: torch.dtype, values: Tensor, keep: Tensor 
 
 
 def _is_unchanged(before: Tensor, values: Tensor) -> Tensor:
-    """Elementwise equality but for the last bit, in which an average of equal values, such as an EMA, can be off."""
+    """Elementwise equality up to the last bit, which averaging equal values can change, as in an EMA."""
     coarser = max(torch.finfo(before.dtype), torch.finfo(values.dtype), key=lambda info: info.eps)
     tolerances = max(coarser.eps, 1e-6), coarser.eps * coarser.smallest_normal
     return torch.isclose(values.float(), before.float(), *tolerances, equal_nan=True)
@@ -126,8 +126,9 @@ def _loses_change(before: Tensor, wanted: Tensor, rounded: Tensor) -> bool:
 def _is_small_edit(before: Tensor, wanted: Tensor, format: Format) -> bool:
     """Whether `wanted` is `before` plus a small change, and not the dense weight that `before` was rounded from.
 
-    Rounding undoes the difference in both cases, but loading that dense weight loses nothing. Its distance from
-    `before` is an ordinary rounding error, so it is below another such error half of the time. An edit's mostly is.
+    Rounding undoes the difference in both cases, but loading that dense weight loses nothing. The dense weight differs
+    from `before` by an ordinary rounding error, which is smaller than an independent one for half of the values. A
+    small edit is smaller for most of them.
     """
     # Shrinking moves values off the format's grid. Growing could also double a block's scale, and so its errors.
     unrelated = wanted * (1 - torch.arange(wanted.shape[-1], device=wanted.device).sin().abs() / 4)

@@ -36,14 +36,14 @@ def packed_dim(t: MXTensor, dim: int) -> int:
     return dim - (dim > t.axis)
 
 
-def _dense_twin(t: Tensor) -> Tensor:
+def _meta_like(t: Tensor) -> Tensor:
     """A tensor of t's shape and strides without data, on which torch can check arguments and work out a layout."""
     return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
 
 
 def copy_strides(t: Tensor, memory_format: torch.memory_format | None = None) -> Sequence[int]:
     """The strides of a dense tensor's `clone`."""
-    return _dense_twin(t).clone(memory_format=memory_format).stride()
+    return _meta_like(t).clone(memory_format=memory_format).stride()
 
 
 def _view(t: Any, found: _PackedView, size: Sequence[int], stride: Sequence[int], offset: int = 0) -> Tensor:
@@ -129,7 +129,7 @@ def _slice(
     if last <= first:
         first = last = 0
     elif step != 1 or first % format.block_size or (last % format.block_size and last != length):
-        if t._takes_scale or called_by(SHARDING):  # A shard must be packed itself.
+        if t._takes_scale or called_by(SHARDING):  # A shard cannot be a DecodedView.
             raise unsupported("a shard", f"{first}:{last} of dimension {dim}, which cuts blocks of {t.block_size}")
         return None
     low, high = format.blocks(first), format.blocks(last)
@@ -172,7 +172,7 @@ _PACKED_FORMS: dict[Any, Callable[..., _PackedView]] = {
 
 @implements(*_PACKED_FORMS, aten.diagonal.default, aten.unfold.default)
 def _any_view(func: Any, t: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    layout, found = func(_dense_twin(t), *args, **kwargs), None
+    layout, found = func(_meta_like(t), *args, **kwargs), None
     if isinstance(t, MXTensor) and func in _PACKED_FORMS:
         found = _PACKED_FORMS[func](t, layout.shape, *args, **kwargs)
     if found is None:
@@ -195,7 +195,7 @@ def _unbind(func: Any, t: Tensor, dim: int = 0) -> list[Tensor]:
 @implements(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
 @implements(aten.unsafe_split_with_sizes.default)
 def _split(func: Any, t: Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[Tensor]:
-    ends = itertools.accumulate((piece.size(dim) for piece in func(_dense_twin(t), sizes, dim)), initial=0)
+    ends = itertools.accumulate((piece.size(dim) for piece in func(_meta_like(t), sizes, dim)), initial=0)
     return [_any_view(aten.slice.Tensor, t, dim, start, end) for start, end in itertools.pairwise(ends)]
 
 

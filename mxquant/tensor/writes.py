@@ -1,9 +1,11 @@
 """Writes to an MXTensor. None changes a value outside its target: one that would is refused, before any byte moves.
 
 A write that changes no value beyond the last bit of its dtype changes no byte, so an `AveragedModel` keeps a frozen
-weight as it is. `copy_` takes values that are over half of a typical rounding error away for a new weight, such as the
-dense original, and rounds them. Under torch.compile, a write that must check a shared scale breaks the graph, a write
-to one of two inputs that alias each other is refused, and a graph that returns a view of what it wrote runs eagerly.
+weight as it is. If the values given to `copy_` differ from the old ones by over half of a typical rounding error, as
+the dense original does, they count as a new weight and are rounded.
+
+Under torch.compile, a write that must check a shared scale breaks the graph, a write to one of two inputs that alias
+each other is refused, and a graph that returns a view of what it wrote runs eagerly.
 """
 
 import warnings
@@ -42,8 +44,8 @@ def _store(target: MXTensor, new: Packed, non_blocking: bool = False, takes_scal
 
 def _can_hold(target: MXTensor, source: MXTensor) -> bool:
     """Whether the target can take the source's bytes and every one of its tensor scales."""
-    has_room = target.format.rowwise or not source.packed.as_tensorwise().format.rowwise
-    return has_room and same_axis_and_encoding(target, source)
+    holds_scales = target.format.rowwise or not source.packed.as_tensorwise().format.rowwise
+    return holds_scales and same_axis_and_encoding(target, source)
 
 
 def _activations_after_copy(target: MXTensor, source: MXTensor) -> Format | None:
@@ -128,7 +130,7 @@ def _set_data(func: Any, t: MXTensor, value: Tensor) -> None:
 
 
 def _can_take_data(target: Tensor, source: Tensor) -> Any:
-    """`dense.data = quantized` consults no hook of ours, and would leave a tensor that crashes on its first use."""
+    """`dense.data = quantized` calls none of our handlers, and would leave a tensor that crashes on its first use."""
     if not any(isinstance(t, MXTensor | DecodedView) for t in (target, source)):
         return NotImplemented
     return type(target) is type(source) is MXTensor and _torch_private.can_take_data(target, source)

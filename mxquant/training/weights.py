@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -141,9 +140,7 @@ class RoundedWeight(Tensor):
         return func(*args, **kwargs)
 
 
-# A compiled `__torch_function__` would bypass the cache. This class has no `__torch_dispatch__` to keep eager.
-_hook = RoundedWeight.__torch_function__
-keep_eager_calls_eager(types.SimpleNamespace(__torch_function__=_hook, __torch_dispatch__=_hook))
+keep_eager_calls_eager(RoundedWeight.__torch_function__)  # A compiled one would bypass the cache.
 
 
 def _is_meta_device(arg: Any) -> bool:

@@ -17,6 +17,7 @@ from mxquant.formats import (
     check_dense,
     parse_format,
 )
+from mxquant.ops.registry import check_operand
 from mxquant.wire._arguments import check_encoded, counts, dense_dtype
 
 _ALIGNMENT = 16
@@ -128,7 +129,7 @@ def _format(ebits: int, mbits: int, mx_group_size: int, stochastic_casting: bool
     if (ebits, mbits) not in _BY_BITS:
         known = ", ".join(f"{bits} for {element.name}" for bits, element in _BY_BITS.items())
         raise ValueError(
-            f"ebits={ebits!r}, mbits={mbits!r} is no element type; mbits counts the sign and the implicit bit, "
+            f"ebits={ebits!r}, mbits={mbits!r} is not an element type; mbits counts the sign and the implicit bit, "
             f"so use {known}"
         )
     return block_format(_BY_BITS[ebits, mbits].name, mx_group_size, stochastic_casting=stochastic_casting)
@@ -161,8 +162,7 @@ def _cast_output(x: Tensor, sizes: list[int], spec: str, seed: Tensor | None) ->
     length = sum(_split_bytes(sizes, parse_format(spec)))
     if sum(sizes) != x.shape[0]:
         raise ValueError(f"split_sizes add up to {sum(sizes)}, but x has {x.shape[0]} elements")
-    if seed is not None and (seed.dtype != torch.int64 or seed.dim() or seed.device != x.device):
-        raise ValueError(f"seed must be a 0-dimensional torch.int64 on {x.device}")
+    check_operand("seed", seed, torch.int64, (), x)
     return x.new_empty(length, dtype=torch.uint8)
 
 

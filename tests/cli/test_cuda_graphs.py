@@ -28,7 +28,7 @@ def graphs(hf, oracle, where, monkeypatch):
     monkeypatch.setattr(module, "_capture", lambda *args: module.captures.append(1) or capture(*args))
     if where == "cpu":
         monkeypatch.setattr(module, "_is_on_gpu", lambda model: True)
-        monkeypatch.setattr(module, "_noting_waits", contextlib.nullcontext)
+        monkeypatch.setattr(module, "_recording_syncs", contextlib.nullcontext)
         monkeypatch.setattr(oracle("transformers").GenerationMixin, "_valid_auto_compile_criteria", lambda *_: True)
     return module
 

@@ -1,1 +1,1 @@
-"""A module for each subcommand, with `add_arguments(parser)` and `run(args)`."""
+"""A module for each subcommand, with a function `run(args)`. Their arguments are in `cli.arguments`."""

@@ -1,4 +1,4 @@
-"""The only functions for which an op on an MXTensor gives another result than it gives to any other caller.
+"""The only functions that get a different result from an op on an MXTensor than other callers do.
 
 Each of them allocates, cuts or sends a weight that must stay packed, and torch offers no hook there. A test checks
 that every name still exists.

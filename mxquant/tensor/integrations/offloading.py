@@ -13,7 +13,7 @@ _UNMAPPED = 1 << 62  # No processor or GPU has memory at an address with this bi
 
 @overrides(Tensor.data_ptr)
 def _data_ptr(func: Any, t: MXTensor) -> int:
-    """accelerate and PEFT take tensors of equal address for tied, and torch gives every wrapper subclass address 0.
+    """accelerate and PEFT treat tensors at one address as tied, and torch gives every wrapper subclass address 0.
 
     This number identifies the packed bytes, but a kernel that reads it as dense values faults, as it does at 0.
     A distributed checkpoint still gets 0, by which it knows to stage the parts and not the wrapper's storage.

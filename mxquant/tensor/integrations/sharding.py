@@ -1,7 +1,7 @@
 """What FSDP2, DDP and torch.distributed.checkpoint need of an MXTensor.
 
 A shard, cut along dimension 0, is an MXTensor itself. FSDP gathers its packed parts, and a checkpoint stores it as
-`torch.save` would. Where that needs an op to act unlike a dense tensor's, it does so only for those in `callers`.
+`torch.save` would. Some ops must act differently from a dense tensor's for this, and do so only for `callers`.
 """
 
 from collections.abc import Sequence
@@ -200,7 +200,7 @@ def _broadcast(func: Any, *args: Any) -> None:
 
 
 def checkpoint_view(shard: MXTensor, index: Any) -> MXTensor:
-    """What a checkpoint saves, or loads piece by piece. All pieces of a packed one bring the same shared scales."""
+    """What a checkpoint saves, or loads piece by piece. All pieces of a packed weight have the same shared scales."""
     view: Any = shard.detach()
     view._takes_scale = True
     return view
@@ -235,7 +235,7 @@ def _unflatten(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
 _torch_private.intercept("flatten_dense_tensors", _flatten)
 _torch_private.intercept("unflatten_dense_tensors", _unflatten)
 
-# FSDP and the checkpoints look for these by name.
+# FSDP and torch.distributed.checkpoint look for these by name.
 MXTensor.fsdp_pre_all_gather = pre_all_gather
 MXTensor.fsdp_post_all_gather = post_all_gather
 MXTensor.__get_tensor_shard__ = checkpoint_view
