@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from mxquant._layers import offloaded_weights, own_parameters, weight_axes
+from mxquant._torch_private import uncompiled
 from mxquant.config import ENLARGED, MXConfig, WeightConfig, is_enlarged
 from mxquant.formats import DENSE_DTYPES, check_dense
 from mxquant.quantize.defaults import CONVOLUTION, dense_by_default
@@ -59,6 +60,7 @@ def plan(
     """
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of (module, fqn), not {type(filter_fn).__name__}")
+    model = uncompiled(model)
     rules, parameters = Rules(_MXFP4 if config is None else config), distinct_parameters(model, ties)
     rules.warn_of_unused_keys(place.fqn for places in parameters for place in places)
     defaults = dense_by_default(model) if filter_fn is None else {}

@@ -28,6 +28,13 @@ def mixed():
     return FqnToConfig({**rules, "re:.*o_proj": Float8Config(), "_default": NVFP4})
 
 
+@pytest.mark.parametrize("apply", [quantize_, lambda model, recipe: gptq_(model, recipe, [torch.randn(64, 32)])])
+def test_a_compiled_model_has_the_names_of_the_one_inside(apply):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    summary = apply(torch.compile(model, backend="eager"), FqnToConfig({"0": INT8, "_default": FP4}))
+    assert elements(model) == {"0": "int8", "1": "fp4_e2m1"} and summary.quantized == ("0.weight", "1.weight")
+
+
 def test_keys_take_precedence_as_in_torchao():
     model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(6)))
     theirs = copy.deepcopy(model)
