@@ -1,6 +1,7 @@
 """transformers models: quantize them as they load, open packed checkpoints, and save for other tools.
 
-Importing this also lets `from_pretrained` take `quantization_config=MXConfig()` and open mxquant's own folders.
+Importing this also lets `from_pretrained` open mxquant's own folders, and take a format's name, a config or a recipe as
+its `quantization_config`.
 """
 
 from mxquant import _torchao  # noqa: F401  (before transformers imports torchao, with all its warnings)

@@ -57,6 +57,16 @@ def test_quantizing_while_loading_equals_quantizing_afterwards(hf, tmp_path, kin
         assert not any(weight.requires_grad for weight in packed(loaded).values())
 
 
+def test_from_pretrained_takes_a_formats_name(hf, original):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(original[0], quantization_config="nvfp4")
+    assert packed(model) and snapshot(model) == snapshot(hf.load(original[0], "nvfp4"))
+    assert model.config.to_dict()["quantization_config"]["quant_method"] == "mxquant"
+    with pytest.raises(ValueError, match=r"quantization_config.*nvfp5"):
+        AutoModelForCausalLM.from_pretrained(original[0], quantization_config="nvfp5")
+
+
 def test_one_dense_weight_at_a_time(hf, original, monkeypatch):
     from mxquant.checkpoint.stored import Stored
 

@@ -231,7 +231,7 @@ class Quantizer(HfQuantizer):
         return model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype or model.dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):  # transformers saves the adapter alone
+        if has_loaded_adapter(model):
             return None, {}
         check_no_adapters(model)
         # Set only now, because a model that was quantized in place may share its config with a dense one.
@@ -244,6 +244,11 @@ class Quantizer(HfQuantizer):
 
     def is_serializable(self) -> bool:
         return True
+
+
+def has_loaded_adapter(model: Any) -> bool:
+    """Whether transformers itself added an adapter to the model. It then loads and saves the adapter alone."""
+    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def check_no_adapters(model: nn.Module) -> None:
