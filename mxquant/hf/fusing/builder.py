@@ -1,6 +1,5 @@
 """From a transformers model to a program of the engine, which is built again whenever the model changes."""
 
-import contextvars
 import functools
 import math
 import pkgutil
@@ -168,18 +167,12 @@ class Loaded(NamedTuple):
     weights: list[torch.UntypedStorage]
 
 
-# Set while the decoding loop runs a prompt, to the facts that it has just checked. Those include all facts of the
-# decoder's program, so `forward` can skip its own check once it has seen both sets current at the same time.
-checked_facts = contextvars.ContextVar[Facts | None]("checked_facts", default=None)
-
-
 class ProgramCache:
     """The latest program that `write(builder, model)` gave for one model, or why it gave none."""
 
     def __init__(self, write: Callable[[ModelBuilder, Part], Buffer], generates: bool) -> None:
         self._write, self._generates = write, generates
         self._latest: tuple[Facts, tuple[Program, Interface] | str] | None = None
-        self._current_together: tuple[Facts | None, Facts | None] = None, None  # its own facts, and `checked_facts`
 
     def load(self, model: nn.Module) -> Loaded:
         if (latest := self._latest) is not None:
@@ -188,7 +181,7 @@ class ProgramCache:
                 if facts.are_current():
                     raise Unfusable(result)
             # The weights are held first: while they are, no other tensor can have their addresses.
-            elif (weights := result[0].hold()) is not None and self._are_current(facts):
+            elif (weights := result[0].hold()) is not None and facts.are_implied_or_current():
                 return Loaded(*result, facts, weights)
         self._latest, builder = None, ModelBuilder(model, self._generates)
         facts, interface = builder.reader.facts, builder.interface
@@ -202,11 +195,3 @@ class ProgramCache:
         interface.rounds_activations = builder.rounds_activations
         self._latest = facts, (program, interface)
         return Loaded(program, interface, facts, weights)
-
-    def _are_current(self, facts: Facts) -> bool:
-        pair = facts, checked_facts.get()
-        if pair[1] is None or pair != self._current_together:
-            if not facts.are_current():
-                return False
-            self._current_together = pair
-        return True

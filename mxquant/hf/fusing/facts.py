@@ -3,9 +3,11 @@
 A step of the model empties the CPU's caches, so a check takes time in proportion to the objects that it touches.
 """
 
+import contextvars
 import copy
 import gc
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +58,7 @@ class Facts:
         self._columns: dict[Probe, tuple[list[Any], list[str], list[Any]]] = {}  # owners, names and values
         self._known: set[tuple[Probe, int, str]] = set()
         self._hook_count = hooks_registered()
+        self._implied_by = weakref.WeakSet[Facts]()  # Strong references would form a cycle with the model.
 
     def record(self, probe: Probe, owner: Any, name: str = "") -> Any:
         value = probe(owner, name)
@@ -71,8 +74,16 @@ class Facts:
         """Whether every probe gives what it gave."""
         try:
             return self._hooks_are_current() and all(map(self._agrees, self._columns.keys() - {hooks}))
-        except (AttributeError, KeyError, TypeError, RuntimeError):  # A probe no longer applies to its owner.
+        except (AttributeError, KeyError, TypeError, RuntimeError, ReferenceError):  # An owner changed, or is gone.
             return False
+
+    def are_implied_or_current(self) -> bool:
+        """`are_current`, which is skipped if `checked_facts` holds guards that once passed together with these."""
+        if (checked := checked_facts.get()) in self._implied_by:
+            return True
+        if (current := self.are_current()) and checked is not None:
+            self._implied_by.add(checked)
+        return current
 
     def _agrees(self, probe: Probe) -> bool:
         owners, names, values = self._columns[probe]
@@ -84,6 +95,11 @@ class Facts:
             return False
         self._hook_count = count
         return True
+
+
+# While the decoding loop runs a prompt, this holds the guards that it has just checked. They include all those of the
+# decoder's program, so `forward` need not check its own.
+checked_facts = contextvars.ContextVar[Facts | None]("checked_facts", default=None)
 
 
 class ChangeDetector:

@@ -50,8 +50,8 @@ class FusedForward(Method):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """The fused call. If it raises, the cache holds what it held."""
-        model = self.__wrapped__.__self__
-        parameters = _parameters(self.__wrapped__.__func__)
+        model = self.model
+        parameters = _parameters(type(model).forward)
         check_environment()
         loaded = self.programs.load(model)
         interface, given = loaded.interface, dict(zip(parameters, args, strict=False), **kwargs)

@@ -10,9 +10,9 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from mxquant._pickling import picklable
 from mxquant.engine import Unfusable
 from mxquant.engine.lookup import PromptLookup
-from mxquant.hf.fusing.builder import ProgramCache, checked_facts
+from mxquant.hf.fusing.builder import ProgramCache
 from mxquant.hf.fusing.choosing import GeneratedText
-from mxquant.hf.fusing.facts import ChangeDetector
+from mxquant.hf.fusing.facts import ChangeDetector, checked_facts
 from mxquant.hf.fusing.forward import check_arguments, check_environment
 from mxquant.hf.fusing.methods import Method
 from mxquant.hf.fusing.steps import NativeSteps, forward_step, language_model, last_logits
@@ -43,7 +43,7 @@ class FusedGenerate(Method):
     def has_loop(self) -> bool:
         """Whether the model, as it is now, lets greedy search and sampling run in the decoding loop."""
         try:
-            return bool(self.programs.load(self.__wrapped__.__self__))
+            return bool(self.programs.load(self.model))
         except Unfusable:
             return False
 
@@ -52,8 +52,8 @@ class FusedGenerate(Method):
         try:
             if len(given) != len(args) + len(kwargs) or generate.__func__ is not GenerationMixin.generate:
                 raise Unfusable("the model has a generate of its own, or the arguments do not fit it")
-            _prepare_arguments(generate.__self__, given)
-            loop = _DecodingLoop(self, generate.__self__, given.get("streamer"))
+            _prepare_arguments(self.model, given)
+            loop = _DecodingLoop(self, self.model, given.get("streamer"))
         except Unfusable as reason:
             self.fallbacks[str(reason)] += 1
         else:

@@ -14,16 +14,29 @@ class Method:
     name: ClassVar[str]
 
     def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)  # It holds this object, and should be freed without the garbage collector.
+        # The model holds this object, so a strong reference would keep its weights until the garbage collector runs.
+        # But in `torch.load(file).generate(...)`, Python frees the model before the call. So this holds the model's
+        # attributes instead, and removes itself from them when the model is freed, which ends that cycle.
+        attributes, name = vars(model), self.name
+        self._class, self._attributes = type(model), attributes
+        self._model: Callable[[], Any] = weakref.ref(model, lambda _: attributes.pop(name, None))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._model(),)
+        return type(self), (self.model,)
+
+    @property
+    def model(self) -> Any:
+        """The model, or once that has been freed, a new one with the same attributes."""
+        if (model := self._model()) is None:
+            model = object.__new__(self._class)
+            vars(model).update(self._attributes)
+            self._model = lambda: model
+        return model
 
     @property
     def __wrapped__(self) -> Any:
         """The class's own method, which `inspect.signature` follows too."""
-        if (model := self._model()) is None:
-            raise ReferenceError(f"the fused model is gone; keep the model, not only its {self.name}")
+        model = self.model
         return getattr(type(model), self.name).__get__(model)
 
 
