@@ -5,43 +5,12 @@ import copy
 import pytest
 import torch
 from family_models import FAMILIES, IMAGE, WRAPPERS, dense_model, image_prompt
+from fused_models import logits, prompts
 from helpers import relative_error
 
 from mxquant import MXConfig, quantize_
 
 GREEDY = dict(do_sample=False, max_new_tokens=20, eos_token_id=None, pad_token_id=0, suppress_tokens=[IMAGE, 638])
-
-
-@pytest.fixture
-def pair(hf):
-    """A fused model, its summary, and an unfused twin."""
-
-    def make(family, dtype=torch.float32, **changes):
-        twin = dense_model(family, dtype, **changes)
-        quantize_(twin, MXConfig())
-        summary = hf.fuse_(model := copy.deepcopy(twin))
-        assert summary.layers == twin.config.get_text_config().num_hidden_layers, summary
-        return model, summary, twin
-
-    return make
-
-
-def prompts(tokens=21, padding=(0, 5)):
-    ids = torch.randint(600, (len(padding), tokens), generator=torch.Generator().manual_seed(1))
-    return ids, (torch.arange(tokens) >= torch.tensor(padding).unsqueeze(1)).long()
-
-
-@torch.no_grad()
-def logits(model, pieces=(21, 1, 1, 3, 10), padding=(0, 5)):
-    """The logits of a left-padded batch that is fed in pieces through the cache."""
-    (ids, mask), outputs, cache, end = prompts(sum(pieces), padding), [], None, 0
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    for length in pieces:
-        new, end = slice(end, end + length), end + length
-        output = model(ids[:, new], attention_mask=mask[:, :end], position_ids=positions[:, new], cache=cache)
-        outputs.append(output.logits)
-        cache = output.cache
-    return torch.cat(outputs, 1)[mask.bool()]
 
 
 def test_every_fused_family_has_a_model(hf):
@@ -60,7 +29,7 @@ def test_logits_and_greedy_tokens(pair, family):
 
 @pytest.mark.parametrize("family", ["Olmo3", "Gemma3", "Gemma4Unified", "Qwen3_5"])
 def test_bfloat16(pair, family):
-    model, summary, twin = pair(family, torch.bfloat16)
+    model, summary, twin = pair(family, dtype=torch.bfloat16)
     assert relative_error(logits(model), logits(twin)) < 0.05
     assert not summary.unfused_calls
 

@@ -10,14 +10,13 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import test_fusing
 import torch
+from family_models import FAMILIES
+from fused_models import build, logits
 from gguf_models import byte_level
 from helpers import relative_error
-from test_fusing import FAMILIES, logits
 from torch.profiler import ProfilerActivity, profile
 
-build, pair = test_fusing.build, test_fusing.pair  # fixtures
 PADDED = torch.tensor([[0, 0, 5, 9, 11], [3, 1, 4, 1, 5]])
 REPEATS = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6] * 4])
 FULL = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -71,13 +70,14 @@ def test_each_family_gives_the_same_outputs(pair, family):
     assert type(got) is type(wanted) and torch.equal(got.sequences, wanted.sequences)
     for name in "scores", "logits":
         assert relative_error(torch.stack(got[name]), torch.stack(wanted[name])) < 1e-3
+    assert all(len(set(row[5:].tolist())) > 3 for row in wanted.sequences)  # A repeated token would hide mistakes.
     assert got.cache.get_seq_length() == wanted.cache.get_seq_length()
     assert relative_error(got.cache.layers[1].keys[1], wanted.cache.layers[1].keys[1]) < 1e-3
     assert not summary.unfused_calls and not summary.fallbacks
 
 
 def test_settings_that_end_or_extend_the_text(pair):
-    models = pair("Qwen3")
+    models = pair("Qwen3", vocab_size=96)  # Each of these tokens is a printable character, for the stop string.
     free = assert_same(models, max_new_tokens=140)
     ends = {"eos_token_id": [free[0, 7].item(), free[1, 9].item()]}
     assert assert_same(models, **ends).shape[1] <= 10
@@ -118,7 +118,7 @@ def test_user_code_sees_what_transformers_shows_it(pair, ids, options):
 
 def test_a_users_cache_is_current_for_processors_and_can_be_continued(pair, oracle):
     results = []
-    for model in pair("Mistral")[::2]:
+    for model in pair("Mistral", sliding_window=7)[::2]:
         cache, lengths = oracle("transformers").DynamicCache(config=model.config), []
         note = [lambda _, scores, cache=cache, lengths=lengths: lengths.append(cache.get_seq_length()) or scores]
         first = generate(model, PADDED[1:], cache=cache, logits_processor=note)
@@ -170,16 +170,16 @@ def test_sampling_follows_the_seed_and_the_models_distribution(pair):
     ids, options = PADDED[1:, :2], {"do_sample": True, "top_p": 0.6, "top_k": 8, "temperature": 0.7}
     tokens = generate(model, ids, max_new_tokens=1, num_return_sequences=2000, **options)[:, -1]
     wanted = generate(twin, ids, max_new_tokens=1, **options, **FULL).scores[0][0].softmax(0)
-    assert (tokens.bincount(minlength=96) / 2000 - wanted).abs().max() < 0.04 and wanted[tokens].min() > 0
+    assert (tokens.bincount(minlength=len(wanted)) / 2000 - wanted).abs().max() < 0.04 and wanted[tokens].min() > 0
     first = generate(model, **options)
     assert torch.equal(first, generate(model, **options, **FULL).sequences)
     assert not torch.equal(first, model.generate(PADDED, max_new_tokens=12, **options)) and not summary.fallbacks
 
 
-@pytest.mark.parametrize("family", ["Llama", "Mistral", "GptOss"])
+@pytest.mark.parametrize(("family", "window"), [("Llama", None), ("Mistral", 7), ("GptOss", 7)])
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "temperature": 0.1}])
-def test_prompt_lookup_changes_no_token(pair, steps, family, options):
-    model, summary, _ = pair(family, tie_word_embeddings=True)
+def test_prompt_lookup_changes_no_token(pair, steps, family, window, options):
+    model, summary, _ = pair(family, tie_word_embeddings=True, sliding_window=window)
     options = options | {"max_new_tokens": 150, "return_dict_in_generate": True}
     # This makes the text repeat itself, with a change now and then.
     options["logits_processor"] = [
@@ -269,7 +269,7 @@ def test_weights_stay_alive_while_another_thread_replaces_them(hf, pair, monkeyp
 
 @pytest.mark.parametrize("use_cache", [False, True])
 @torch.no_grad()
-def test_many_short_sequences_take_about_the_unfused_memory(hf, build, use_cache):
+def test_many_short_sequences_take_about_the_unfused_memory(hf, use_cache):
     model, ids = build(num_hidden_layers=12), torch.ones(512, 4, dtype=torch.long)
 
     def peak():
@@ -287,7 +287,7 @@ def test_ctrl_c_stops_a_long_prompt_between_two_ops_and_leaves_the_cache(hf, pai
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore Ctrl-C.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     model, summary, twin = pair()
-    ids = torch.arange(1300).unsqueeze(0) % 96
+    ids = torch.arange(1300).unsqueeze(0) % 640
     cache = model(ids[:, :5]).cache
     library, counts = hf.fusing.forward.cpu_kernels().library, []
     run_ops = library.mxq_run_ops
@@ -309,7 +309,7 @@ def test_ctrl_c_stops_a_long_prompt_between_two_ops_and_leaves_the_cache(hf, pai
 
 
 def test_a_negative_end_token_rules_out_no_token(pair):
-    assert assert_same(pair(), eos_token_id=-1, min_new_tokens=5, sequence_bias=[[[95], 50.0]])[:, 5:].eq(95).all()
+    assert assert_same(pair(), eos_token_id=-1, min_new_tokens=5, sequence_bias=[[[639], 50.0]])[:, 5:].eq(639).all()
 
 
 @pytest.mark.parametrize("penalty", [0.8, 1.1, 3.0])
@@ -372,14 +372,14 @@ def test_transformers_own_loop_samples_the_unfused_tokens(pair):
 
 
 def test_threads_generate_at_once(pair):
-    model, summary, twin = pair("Mistral")
+    model, summary, twin = pair("Mistral", sliding_window=7)
     prompts = [REPEATS[:, start:] for start in range(4)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(functools.partial(generate, model), prompts))
     assert all(map(torch.equal, results, (generate(twin, ids) for ids in prompts))) and not summary.fallbacks
 
 
-def test_a_bug_in_a_program_is_not_taken_for_an_unfusable_model(hf, build, monkeypatch):
+def test_a_bug_in_a_program_is_not_taken_for_an_unfusable_model(hf, monkeypatch):
     model = build()
     del model.model.layers[0].mlp.act_fn
     assert hf.fuse_(model).reason == "layers.0.mlp.act_fn is missing"

@@ -8,86 +8,27 @@ import weakref
 
 import pytest
 import torch
+from fused_models import build, logits
 from helpers import relative_error
 from torch import nn
 
 from mxquant import Float8Config, MXConfig, MXTensor, dequantize_, quantize_
 
-BASE = dict(
-    vocab_size=96,
-    hidden_size=64,
-    intermediate_size=80,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    max_position_embeddings=2048,
-    initializer_range=0.1,
-    eos_token_id=None,
-    bos_token_id=None,
-    pad_token_id=0,
-)
-MOE = dict(num_local_experts=6, num_experts_per_tok=2)
-QWEN = dict(use_sliding_window=True, sliding_window=7, max_window_layers=1)
-QWEN_MOE = dict(QWEN, num_experts=6, num_experts_per_tok=3, moe_intermediate_size=48)
-GRANITE = dict(embedding_multiplier=3.0, residual_multiplier=0.4, attention_multiplier=0.1, logits_scaling=2.0)
-FAMILIES = {
-    "Llama": dict(attention_bias=True, mlp_bias=True),
+_QWEN = dict(use_sliding_window=True, sliding_window=7, max_window_layers=1)
+_QWEN_MOE = dict(_QWEN, num_experts=6, num_experts_per_tok=3, moe_intermediate_size=48)
+# Changes to the families' usual settings that reach the kernels' edge cases: ragged sizes, windows and clamps.
+EDGE_CASES = {
+    "Llama": {},
     "Mistral": dict(sliding_window=7, head_dim=40),
-    "Mixtral": dict(MOE, sliding_window=9),
-    "Qwen2": dict(QWEN, num_key_value_heads=4),
-    "Qwen2Moe": dict(QWEN_MOE, shared_expert_intermediate_size=72),
-    "Qwen3": dict(QWEN, head_dim=32, num_key_value_heads=1),
-    "Qwen3Moe": dict(QWEN_MOE, head_dim=12, norm_topk_prob=True, mlp_only_layers=[0]),
-    "Granite": GRANITE,
-    "GraniteMoe": dict(GRANITE, num_local_experts=16, num_experts_per_tok=8),
-    "GptOss": dict(MOE, head_dim=16, sliding_window=7, swiglu_limit=1.0),
+    "Mixtral": dict(num_local_experts=6, sliding_window=9),
+    "Qwen2": dict(_QWEN, num_key_value_heads=4),
+    "Qwen2Moe": dict(_QWEN_MOE, shared_expert_intermediate_size=72),
+    "Qwen3": dict(_QWEN, num_key_value_heads=1),
+    "Qwen3Moe": dict(_QWEN_MOE, head_dim=12, mlp_only_layers=[0]),
+    "Granite": {},
+    "GraniteMoe": dict(num_local_experts=16, num_experts_per_tok=8),
+    "GptOss": dict(num_local_experts=6, swiglu_limit=1.0),
 }
-
-
-@pytest.fixture(scope="module")
-def build(oracle):
-    def make(family="Llama", config=MXConfig(), dtype=torch.float32, **changes):  # noqa: B008
-        model_class = getattr(oracle("transformers"), f"{family}ForCausalLM")
-        torch.manual_seed(0)
-        model = model_class._from_config(model_class.config_class(**BASE | FAMILIES[family] | changes), dtype=dtype)
-        for parameter in model.parameters():  # Norms start as ones and biases as zeros, which would hide mistakes.
-            if parameter.dim() == 1 or not parameter.any():
-                parameter.data += 0.2 * torch.randn_like(parameter)
-        if config is not None:
-            quantize_(model, config)
-        return model.eval()
-
-    return make
-
-
-@pytest.fixture
-def pair(hf, build):
-    """A fused model, its summary, and an unfused twin."""
-
-    def make(*args, **kwargs):
-        model = build(*args, **kwargs)
-        twin = copy.deepcopy(model)
-        summary = hf.fuse_(model)
-        assert summary.layers == 2, summary
-        return model, summary, twin
-
-    return make
-
-
-@torch.no_grad()
-def logits(model, pieces=(21, 1, 1, 3, 10), padding=(0, 5)):
-    """The logits of a left-padded batch that is fed in pieces through the cache."""
-    ids = torch.randint(96, (len(padding), sum(pieces)), generator=torch.Generator().manual_seed(1))
-    mask = torch.arange(ids.shape[1]) >= torch.tensor(padding).unsqueeze(1)
-    positions, outputs, cache, end = (mask.cumsum(1) - 1).clamp(min=0), [], None, 0
-    for length in pieces:
-        new, end = slice(end, end + length), end + length
-        output = model(
-            ids[:, new], attention_mask=mask[:, :end], position_ids=positions[:, new], cache=cache, use_cache=True
-        )
-        outputs.append(output.logits)
-        cache = output.cache
-    return torch.cat(outputs, 1)[mask]
 
 
 def assert_agree(model, summary, twin, tolerance=2e-4, **options):
@@ -95,10 +36,10 @@ def assert_agree(model, summary, twin, tolerance=2e-4, **options):
     assert not summary.unfused_calls
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_families(hf, build, family, backend, device):
+@pytest.mark.parametrize("family", EDGE_CASES)
+def test_edge_cases_on_each_backend(hf, family, backend, device):
     # With half of 16 experts chosen, e2m1's 16-bit activations would be enough to tip a near tie in some router.
-    twin = build(family, MXConfig(elem_dtype="int8" if family == "GraniteMoe" else "fp4_e2m1"))
+    twin = build(family, "mxint8" if family == "GraniteMoe" else "mxfp4", intermediate_size=80, **EDGE_CASES[family])
     summary = hf.fuse_(model := copy.deepcopy(twin).to(device))
     if device.type == "cpu" and getattr(backend, "runs_layers", False):
         assert summary.layers == 2, summary
@@ -108,7 +49,7 @@ def test_families(hf, build, family, backend, device):
         assert "forward" not in vars(model.model)
 
 
-def test_experts_with_their_own_tensor_scales(hf, build):
+def test_experts_with_their_own_tensor_scales(hf):
     twin = build("Mixtral", MXConfig(round_scales_to_power_of_2=False))
     for weight in [weight for weight in twin.parameters() if weight.dim() == 3]:
         scales = weight.tensor_scale * (0.5 + torch.rand(len(weight), 2, 1)).repeat_interleave(weight.shape[1] // 2, 1)
@@ -141,7 +82,7 @@ def test_scaled_rope_in_a_long_context(pair, rope):
 
 
 @pytest.mark.parametrize("family", ["Mistral", "GptOss"])
-def test_long_windows_on_each_backend(hf, build, family, backend, device):
+def test_long_windows_on_each_backend(hf, family, backend, device):
     model, twin = (build(family, sliding_window=270) for _ in range(2))
     if (summary := hf.fuse_(model)).layers:
         assert_agree(model, summary, twin, pieces=(300, 1, 2, 70, 1), padding=(40,))
@@ -161,7 +102,7 @@ def test_half_precision_is_no_further_from_float32(pair, family, dtype):
     assert logits(model).dtype == dtype and error(model) < error(twin) and not summary.unfused_calls
 
 
-def test_mixed_formats_and_dense_layers(hf, build):
+def test_mixed_formats_and_dense_layers(hf):
     model = build("Qwen2Moe", None, tie_word_embeddings=True)
     for pattern, config in {
         "q_proj": MXConfig(elem_dtype="fp6_e2m3", hadamard=True),
@@ -178,10 +119,12 @@ def test_mixed_formats_and_dense_layers(hf, build):
 
 
 @pytest.mark.parametrize("elem_dtype", ["fp4_e2m1", "fp6_e2m3"])
-def test_quantized_activations(pair, build, elem_dtype):
+def test_quantized_activations(pair, elem_dtype):
     model, summary, twin = pair(config=MXConfig(elem_dtype=elem_dtype, activation_dtype="int8"))
-    # A last-bit difference can move an activation by a whole step, so most tokens agree closely, not all.
-    got, wanted, unrounded = logits(model), logits(twin), logits(build(config=MXConfig(elem_dtype=elem_dtype)))
+    # A last-bit difference can move an activation by a whole step, which changes the rest of that sequence. So the
+    # sequences are short, and most tokens agree closely, not all.
+    models = model, twin, build(config=MXConfig(elem_dtype=elem_dtype))
+    got, wanted, unrounded = (logits(each, pieces=(3, 1, 1), padding=(0, 1) * 8) for each in models)
     assert (got - wanted).norm(dim=1).median() < 0.01 * (unrounded - wanted).norm(dim=1).median()
     assert not summary.unfused_calls
 
@@ -192,7 +135,7 @@ def test_the_thread_count_changes_nothing(pair, request):
     for threads in 1, 2, 5:
         torch.set_num_threads(threads)
         with torch.no_grad():
-            first = model.model(torch.arange(300).unsqueeze(0) % 96)
+            first = model.model(torch.arange(300).unsqueeze(0))
             results.append(model.model(torch.tensor([[5]]), cache=first.cache).last_hidden_state)
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
@@ -210,7 +153,7 @@ def test_the_thread_count_changes_nothing(pair, request):
     ids=str,
 )
 def test_generate(pair, family, options):
-    model, summary, twin = pair(family)
+    model, summary, twin = pair(family, **EDGE_CASES[family])
     ids = torch.tensor([[0, 0, 5, 9, 11], [3, 1, 4, 1, 5]])
     outputs = []
     for each in model, twin:
@@ -240,9 +183,9 @@ def test_a_cache_can_be_shared_cropped_and_passed_between_fused_and_unfused_call
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["Llama", "Mistral", "GptOss"])
-def test_assisted_generation(hf, build, pair, family):
-    model, summary, twin = pair(family)
-    assistant_summary = hf.fuse_(assistant := build(family, initializer_range=0.11))
+def test_assisted_generation(hf, pair, family):
+    model, summary, twin = pair(family, **EDGE_CASES[family])
+    assistant_summary = hf.fuse_(assistant := build(family, initializer_range=0.11, **EDGE_CASES[family]))
     ids = torch.tensor([[3, 1, 4] * 4])
     wanted = twin.generate(ids, max_new_tokens=14)
     for options in {"prompt_lookup_num_tokens": 3}, {"assistant_model": assistant}:
@@ -252,7 +195,7 @@ def test_assisted_generation(hf, build, pair, family):
 
 @torch.no_grad()
 def test_a_sliding_cache_that_records_its_past_can_be_cropped(pair):
-    model, summary, twin = pair("Mistral")
+    model, summary, twin = pair("Mistral", sliding_window=7)
     ids, results = torch.arange(1, 21).unsqueeze(0), []
     for each in model, twin:
         cache = each(ids[:, :10]).cache
@@ -361,7 +304,7 @@ CHANGES = [
     lambda m: torch.utils.swap_tensors(query(m).weight, nn.Parameter(MXTensor.from_hp(torch.randn(64, 64)), False)),
     lambda m: setattr(query(m), "bias", None),
     lambda m: setattr(m.model.norm.weight, "data", torch.randn(64)),
-    lambda m: setattr(m.model.layers[0].mlp, "up_proj", nn.Linear(64, 80)),
+    lambda m: setattr(m.model.layers[0].mlp, "up_proj", nn.Linear(64, 128)),
     lambda m: m.load_state_dict({k: v.clone() if v.dim() > 1 else -v for k, v in m.state_dict().items()}, assign=True),
     lambda m: m.share_memory().model.norm.weight.neg_(),
     lambda m: m.bfloat16().float(),
@@ -471,6 +414,8 @@ def test_nothing_is_kept_alive(pair, request):
     with torch.no_grad():
         cache = model(torch.tensor([[1, 2]])).cache
     buffer, payload = weakref.ref(cache.layers[1].keys.untyped_storage()), weakref.ref(query(model).weight.qdata)
+    for _ in range(2):
+        model.generate(torch.tensor([[1, 2]]), max_new_tokens=2)
     cache.reset(), dequantize_(model)
     assert buffer() is None and payload() is None
     weight = weakref.ref(query(model).weight)
@@ -478,7 +423,27 @@ def test_nothing_is_kept_alive(pair, request):
     assert weight() is None
 
 
-def test_the_self_check_catches_a_model_that_computes_something_else(hf, build, monkeypatch):
+def test_a_model_that_no_variable_holds_runs_fused_and_is_then_freed(pair, request):
+    model, _, twin = pair()
+    ids, options = torch.tensor([[3, 1, 4]]), {"max_new_tokens": 6}
+    wanted = twin.generate(ids, **options)
+    torch.save(model, file := io.BytesIO())
+    gc.collect(), gc.disable(), request.addfinalizer(gc.enable)
+    # These calls are not inside the asserts, where pytest would hold each model.
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False).generate(ids, **options)
+    with torch.no_grad():
+        hidden = copy.deepcopy(model.model).forward(ids).last_hidden_state
+        assert torch.equal(loaded, wanted) and torch.equal(hidden, model.model(ids).last_hidden_state)
+
+    model.generate(ids, **options)  # so that it has a program for the model that is about to be freed
+    generate, weight = model.generate, weakref.ref(query(model).weight)
+    del model
+    assert torch.equal(generate(ids, **options), wanted) and not generate.fallbacks
+    del generate
+    assert weight() is None
+
+
+def test_the_self_check_catches_a_model_that_computes_something_else(hf, monkeypatch):
     model = build()
     monkeypatch.setattr(torch, "rsqrt", torch.reciprocal)
     state = torch.get_rng_state()
@@ -486,7 +451,7 @@ def test_the_self_check_catches_a_model_that_computes_something_else(hf, build, 
     assert model.training and torch.equal(torch.get_rng_state(), state) and "forward" not in vars(model.model)
 
 
-def test_other_models_are_left_alone(hf, build):
+def test_other_models_are_left_alone(hf):
     assert repr(hf.fuse_(nn.Linear(4, 4))).startswith(
         "Not fused: Linear is not of a family that the kernels know: Llama"
     )
