@@ -186,7 +186,7 @@ def test_a_cache_can_be_shared_cropped_and_passed_between_fused_and_unfused_call
 def test_assisted_generation(hf, pair, family):
     model, summary, twin = pair(family, **EDGE_CASES[family])
     assistant_summary = hf.fuse_(assistant := build(family, initializer_range=0.11, **EDGE_CASES[family]))
-    ids = torch.tensor([[3, 1, 4] * 4])
+    ids = torch.tensor([[2, 7, 1] * 4])
     wanted = twin.generate(ids, max_new_tokens=14)
     for options in {"prompt_lookup_num_tokens": 3}, {"assistant_model": assistant}:
         assert torch.equal(model.generate(ids, max_new_tokens=14, **options), wanted)
