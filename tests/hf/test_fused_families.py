@@ -111,6 +111,24 @@ def test_fused_and_unfused_calls_share_a_recurrent_cache(pair):
     assert relative_error(output.logits, twin(ids).logits[:, -1:]) < 5e-4
 
 
+@pytest.mark.parametrize("kind", ["conv_states", "recurrent_states"])
+def test_a_processor_may_replace_a_state_in_the_users_cache(pair, oracle, kind):
+    results = []
+    for model in pair("Qwen3_5")[::2]:
+        cache = oracle("transformers").DynamicCache(config=model.config)
+
+        def negate(ids, scores, cache=cache):
+            if ids.shape[1] == 7:
+                states = getattr(cache.layers[0], kind)
+                states[0] = -states[0]
+            return scores
+
+        options = dict(max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
+        output = model.generate(prompts(5, [0])[0], cache=cache, logits_processor=[negate], **options)
+        results.append(torch.stack(output.logits))
+    assert relative_error(*results) < 1e-3
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_deep_model_that_amplifies_rounding_is_fused(hf, dtype):
     model = dense_model("Qwen3", dtype, num_hidden_layers=24)

@@ -69,6 +69,12 @@ def _units(scale: Tensor, packed: Packed) -> Tensor:
     return reference.scale_values(scale, packed.tensor_scale, packed.format)[..., None]
 
 
+def _tensor_factor(packed: Packed) -> Any:
+    """The tensor scale as a factor, even if it is stored as a divisor; or None if there is none."""
+    scale = packed.tensor_scale
+    return scale.reciprocal() if scale is not None and packed.format.reciprocal else scale
+
+
 def _steps(x: Tensor, element: Element) -> Tensor:
     """The gap between the two element values on either side of each float32 x."""
     binade = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
@@ -77,11 +83,11 @@ def _steps(x: Tensor, element: Element) -> Tensor:
 
 def _recast(target: Tensor, change: Tensor, packed: Packed) -> tuple[Tensor, Tensor, Tensor]:
     """The scales and elements of an ordinary cast, and the blocks whose change is large enough to survive it."""
-    format, element, top = packed.format, packed.format.element, packed.tensor_scale
+    format, element, tensor_scale = packed.format, packed.format.element, _tensor_factor(packed)
     amax, scale = target.abs().amax(-1), packed.scale
-    if top is not None:
+    if tensor_scale is not None:
         nearest = dataclasses.replace(format, scale_rounding="nearest")
-        scale = reference.e4m3_scales(amax, top.reciprocal() if format.reciprocal else top, nearest)
+        scale = reference.e4m3_scales(amax, tensor_scale, nearest)
     elif not format.row_scaled:
         scale = reference.e8m0_scales(amax, dataclasses.replace(format, scale_rounding="even"))
     unit = _units(scale, packed)
@@ -131,18 +137,18 @@ def _threshold(
 
 def _with_headroom(packed: Packed, update: Tensor) -> Packed:
     """The same values, with the row or tensor scale doubled until the update clips by at most half a step."""
-    format, element, top = packed.format, packed.format.element, packed.tensor_scale
+    format, element, tensor_scale = packed.format, packed.format.element, packed.tensor_scale
     if format.scale_type == "e8m0":
         return packed
     amax = _elements(packed).mul_(_units(packed.scale, packed)).add_(update).abs_().flatten(-2).amax(-1, keepdim=True)
-    largest = packed.scale if top is None else _E4M3.max * (top.reciprocal() if format.reciprocal else top)
+    largest = packed.scale if tensor_scale is None else _E4M3.max * _tensor_factor(packed)
     excess = amax / (largest * (element.max + 2.0 ** (element.emax - element.mbits - 1)))
     factor = (excess if format.scale_type == "row" else excess.max()).clamp(min=1).log2().ceil().exp2()
     if (factor == 1).all():
         return packed
-    if top is None:
+    if tensor_scale is None:
         return _recoded(packed, packed._replace(scale=packed.scale * factor))
-    return _with_tensor_scale(packed, top / factor if format.reciprocal else top * factor)
+    return _with_tensor_scale(packed, tensor_scale / factor if format.reciprocal else tensor_scale * factor)
 
 
 def _elements(packed: Packed) -> Tensor:

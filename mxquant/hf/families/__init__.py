@@ -9,12 +9,6 @@ _SHARED_EXPERT_KEYS = {"expert_shared_feed_forward_length": "shared_expert_inter
 _WINDOW_KEYS = {"attention.sliding_window": "sliding_window"}
 _MLP, _NO_BIAS = ("ffn_",), {"attention_bias": False}
 _ONLY_EXPERT_LAYERS = {"mlp_only_layers": [], "decoder_sparse_step": 1}
-_MLX_ONLY = (
-    *("cohere", "cohere2", "ernie4_5", "gemma", "gemma2", "gemma3_text", "glm4", "glm4_moe", "helium"),
-    *("hunyuan_v1_dense", "ministral3", "olmo2", "olmoe", "phi", "phi3", "seed_oss", "smollm3", "stablelm"),
-    "starcoder2",
-)
-_STACKS_ONLY = ("gemma4_text", "granitemoe_swa", "granitemoehybrid", "granitemoeshared", "qwen3_vl_moe_text")
 _OLMO = Layers(norms="after", projection_norms=True, norms_keep_dtype=True)
 _GEMMA = Layers(
     "by type", norms="both", head_norms=True, gelu=True, rope_by_type=True, soft_cap=True, norms_keep_dtype=True
@@ -38,12 +32,10 @@ _GEMMA4_FILE = Gguf(
 _QWEN3_5_FILE = Gguf("qwen35", fixed=_NO_BIAS, mlp_norm_name="post_attention_norm")
 
 FAMILIES = {
-    "llama": Family("Llama", Layers(), _LLAMA_FILE, mlx_keeps_weights=True),
-    "mistral": Family("Mistral", Layers("all"), _LLAMA_FILE, wrapper=Wrapper("Mistral3"), mlx_keeps_weights=True),
-    "mixtral": Family("Mixtral", Layers("all", router="gate"), _LLAMA_FILE, mlx_keeps_weights=True),
-    "qwen2": Family(
-        "Qwen2", Layers("by type"), Gguf("qwen2", derives_head_dim=True, no_nvfp4=_MLP), mlx_keeps_weights=True
-    ),
+    "llama": Family("Llama", Layers(), _LLAMA_FILE),
+    "mistral": Family("Mistral", Layers("all"), _LLAMA_FILE, wrapper=Wrapper("Mistral3")),
+    "mixtral": Family("Mixtral", Layers("all", router="gate"), _LLAMA_FILE),
+    "qwen2": Family("Qwen2", Layers("by type"), Gguf("qwen2", derives_head_dim=True, no_nvfp4=_MLP)),
     "qwen2_moe": Family(
         "Qwen2Moe",
         Layers("by type", router="gate", optional_renormalization=True, shared_expert=True),
@@ -55,24 +47,18 @@ FAMILIES = {
             needs_head=True,
             no_nvfp4=_MLP,
         ),
-        mlx_keeps_weights=True,
     ),
-    "qwen3": Family("Qwen3", Layers("by type", head_norms=True), Gguf("qwen3", fixed=_NO_BIAS), mlx_keeps_weights=True),
+    "qwen3": Family("Qwen3", Layers("by type", head_norms=True), Gguf("qwen3", fixed=_NO_BIAS)),
     "qwen3_moe": Family(
         "Qwen3Moe",
         Layers("all", head_norms=True, router="gate", optional_renormalization=True),
         Gguf("qwen3moe", _QWEN_EXPERT_KEYS, _ONLY_EXPERT_LAYERS | {"norm_topk_prob": True, "attention_bias": False}),
-        mlx_keeps_weights=True,
     ),
-    "granite": Family(
-        "Granite", Layers(multipliers=True), _LLAMA_FILE._replace(name="granite", no_nvfp4=_MLP), mlx_keeps_weights=True
-    ),
+    "granite": Family("Granite", Layers(multipliers=True), _LLAMA_FILE._replace(name="granite", no_nvfp4=_MLP)),
     "granitemoe": Family(
         "GraniteMoe",
         Layers(multipliers=True, mlp="block_sparse_moe", router="router"),
         _LLAMA_FILE._replace(name="granitemoe", no_nvfp4=_MLP),
-        mlx_keeps_weights=True,
-        expert_stacks=ExpertStacks(),
     ),
     "gpt_oss": Family(
         "GptOss",
@@ -87,7 +73,6 @@ FAMILIES = {
             no_nvfp4=_MLP,
             mlp_norm_name="post_attention_norm",
         ),
-        mlx_keeps_weights=True,
     ),
     "smollm3": Family(
         "SmolLM3",
@@ -121,31 +106,37 @@ FAMILIES = {
         "Gemma4",
         _GEMMA._replace(shared_keys=True, image_attention="sliding", per_layer_inputs=True, parallel_experts=True),
         _GEMMA4_FILE,
-        program="gemma4:program",
+        program="gemma4",
         wrapper=Wrapper("Gemma4"),
     ),
     "gemma4_unified_text": Family(
         "Gemma4Unified",
         _GEMMA._replace(shared_keys=True, image_attention="sliding"),
         _GEMMA4_FILE,
-        program="gemma4:program",
+        program="gemma4",
         wrapper=Wrapper("Gemma4Unified"),
     ),
-    "qwen3_5_text": Family("Qwen3_5", _QWEN3_5, _QWEN3_5_FILE, program="qwen3_5:program", wrapper=Wrapper("Qwen3_5")),
+    "qwen3_5_text": Family("Qwen3_5", _QWEN3_5, _QWEN3_5_FILE, program="qwen3_5", wrapper=Wrapper("Qwen3_5")),
     "qwen3_5_moe_text": Family(
         "Qwen3_5Moe",
         _QWEN3_5._replace(router="gate", shared_expert=True),
         _QWEN3_5_FILE._replace(
             name="qwen35moe", keys=_QWEN_EXPERT_KEYS | _SHARED_EXPERT_KEYS, ignored_keys=("feed_forward_length",)
         ),
-        program="qwen3_5:program",
+        program="qwen3_5",
         wrapper=Wrapper("Qwen3_5Moe"),
     ),
     "llama4_text": Family(expert_stacks=ExpertStacks(transposed=True, in_transformers=True)),
 }
-# A family in one of these lists that is later given a record of its own keeps the list's setting.
-FAMILIES |= {kind: FAMILIES.get(kind, Family())._replace(expert_stacks=ExpertStacks()) for kind in _STACKS_ONLY}
-FAMILIES |= {kind: FAMILIES.get(kind, Family())._replace(mlx_keeps_weights=True) for kind in _MLX_ONLY}
+# These two fields are set by lists, since many of the families that have them need no other field.
+_STACKED = ("gemma4_text", "granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared", "qwen3_vl_moe_text")
+FAMILIES |= {kind: FAMILIES.get(kind, Family())._replace(expert_stacks=ExpertStacks()) for kind in _STACKED}
+_KEPT_BY_MLX = (
+    *("cohere", "cohere2", "ernie4_5", "gemma", "gemma2", "gemma3_text", "glm4", "glm4_moe", "gpt_oss", "granite"),
+    *("granitemoe", "helium", "hunyuan_v1_dense", "llama", "ministral3", "mistral", "mixtral", "olmo2", "olmoe"),
+    *("phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "seed_oss", "smollm3", "stablelm", "starcoder2"),
+)
+FAMILIES |= {kind: FAMILIES.get(kind, Family())._replace(mlx_keeps_weights=True) for kind in _KEPT_BY_MLX}
 
 
 def family_of(model_type: object) -> Family:

@@ -79,7 +79,7 @@ class Family(NamedTuple):
     prefix: str = ""  # of transformers' class names, such as "Llama"; fusing and GGUF need it
     layers: Layers = Layers()
     gguf: Gguf = Gguf()
-    program: str = "llama:program"  # the function in hf/fusing/programs that builds the engine's program, or ""
+    program: str = "llama"  # the module in hf/fusing/programs that builds the engine's program, or ""
     wrapper: Wrapper | None = None
     # mlx-lm rewrites some families' weights under the same names: it transposes GPT-2's, and adds 1 to Qwen3-Next's
     # norms. True means that it keeps the values, which tests/hf/published/mlx_architectures.py checks.

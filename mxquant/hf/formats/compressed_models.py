@@ -87,7 +87,7 @@ class _Layout:
         tables = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
         self.layers = ServerLayers(self.published, {name for name, own in self.own_names.items() if own in tables})
         self.rotated = transforms.rotated_layers(model, self.layers.packed, self.published)
-        self.readers = stock_rules.readers(model, self.layers.schemes)
+        self.classes = stock_rules.model_classes(model, self.layers.schemes)
 
     def siblings(self) -> list[list[str]]:
         """Groups of stored weights that a server may fuse, by their stored names or by the model's dataflow."""
@@ -130,15 +130,15 @@ class _Layout:
         """What each class calls these layers. transformers finds the experts that it stacks by their pattern alone."""
         if self.converted or (self.stacks and not self.stacks.in_transformers):
             layers = {layer for layer in layers if ".experts." not in layer}
-        return {own for reader in self.readers for layer, own in reader.names.items() if layer in layers}
+        return {own for each in self.classes for layer, own in each.names.items() if layer in layers}
 
     def _dense_in_other_classes(self, known: set[str]) -> list[str]:
         """The entry of `ignore` for what other classes call the dense layers, and for the heads that they add.
 
         It is a pattern, because SGLang would also match a plain name against the end of a longer one.
         """
-        packed = {own for reader in self.readers for own in reader.names.values()} | self.layers.schemes.keys()
-        names = {name for reader in self.readers for name in reader.dense_layers()} - packed - known
+        packed = {own for each in self.classes for own in each.names.values()} | self.layers.schemes.keys()
+        names = {name for each in self.classes for name in each.dense_layers()} - packed - known
         return [f"re:({'|'.join(map(re.escape, sorted(names)))})$"] if names else []
 
     def for_transformers(self, export: Export) -> Export:
@@ -149,7 +149,7 @@ class _Layout:
         if self.stacks and not self.stacks.in_transformers and self.split.keys() != self.state.keys():
             raise ValueError(f"transformers cannot load the packed experts of a {type(model).__name__}")
         stock_rules.check_experts(self.converted, model.dtype)
-        if not stock_rules.must_dequantize(model, self.published, self.readers, list(config["config_groups"].values())):
+        if not stock_rules.must_dequantize(model, self.published, self.classes, list(config["config_groups"].values())):
             return export
         config = {**config, "dequantize": True}
         # Expanding casts each weight to the model's dtype, even one that is kept in float32, such as T5's `wo`.
@@ -183,14 +183,14 @@ def write(model: Any, state: dict[str, Tensor], tokenizer: Any, by_default: bool
     export = Export(tensors, metadata, config, _must_untie(model, state), notes=notes, runs_in_vllm=not note)
     try:
         return layout.for_transformers(export)
-    except ValueError as objection:
+    except ValueError as error:
         if not model.can_generate() or model.config.is_encoder_decoder:
             raise
         if reason := unloadable or no_kernel:
-            raise ValueError(f"{objection}; nor can vLLM or SGLang load it, as {reason}") from None
+            raise ValueError(f"{error}; nor can vLLM or SGLang load it, as {reason}") from None
         if by_default:
-            raise ValueError(f"{objection}; for vLLM, pass format='compressed-tensors'") from None
-        note = f"only {'vLLM' if layout.rotated else 'servers'} and hf.load can open this checkpoint, as {objection}"
+            raise ValueError(f"{error}; for vLLM, pass format='compressed-tensors'") from None
+        note = f"only {'vLLM' if layout.rotated else 'servers'} and hf.load can open this checkpoint, as {error}"
         return export._replace(settings={"transformers_weights": stock_rules.REFUSAL}, notes=(note,))
 
 

@@ -69,7 +69,7 @@ class _Scheme(NamedTuple):
 Schemes = tuple[_Scheme, _Scheme | None]  # of a weight, and of its activations
 
 _SCHEMES = (
-    _Scheme("mxfp4-pack-quantized", Format("fp4_e2m1", 32, "e8m0", "even"), "group", torch.uint8),
+    _Scheme("mxfp4-pack-quantized", layers.MXFP4, "group", torch.uint8),
     _Scheme("mxfp6-pack-quantized", Format("fp6_e2m3", 32, "e8m0", "even"), "group", torch.uint8),
     _Scheme("mxfp8-quantized", Format("fp8_e4m3", 32, "e8m0", "even"), "group", torch.uint8),
     _Scheme(
@@ -85,13 +85,13 @@ _KNOWN = "MXFP4, MXFP6, MXFP8, NVFP4, and FP8 with a scale for each channel or t
 _LAYOUTS = {scheme.layout for scheme in _SCHEMES} | {"naive-quantized", "mixed-precision"}
 
 
-class Group(NamedTuple):
+class _Group(NamedTuple):
     targets: list[str]
     weights: _Scheme
     activations: Format | None
 
-    def closeness(self, module: str) -> int:
-        """How well the targets pick a module: by name, by a pattern, perhaps by its class, or not at all."""
+    def match_rank(self, module: str) -> int:
+        """3 if a target is the module's name, 2 if a pattern matches that, 1 if one may be its class, and else 0."""
         if module in self.targets:
             return 3
         if any(re.match(target[3:], module) for target in self.targets if target.startswith("re:")):
@@ -99,7 +99,7 @@ class Group(NamedTuple):
         return any("." not in target and not target.startswith("re:") for target in self.targets)
 
 
-def _group(record: Any, layout: str) -> Group:
+def _group(record: Any, layout: str) -> _Group:
     targets, arguments = field(record, "targets", list), field(record, "weights", dict)
     layout = field(record, "format", str, layout)
     weights = next((scheme for scheme in _SCHEMES if scheme.describes(arguments)), None)
@@ -115,7 +115,7 @@ def _group(record: Any, layout: str) -> Group:
     activations = next((s.format for s in _SCHEMES if weights.takes(s) and s.describes(inputs, True)), None)
     if (inputs and activations is None) or record.get("output_activations"):
         layers.warn_of_activations()
-    return Group(targets, weights, activations)
+    return _Group(targets, weights, activations)
 
 
 def reader(config: dict[str, Any]) -> Join:
@@ -150,7 +150,7 @@ def _input_scales(tensors: dict[str, Stored]) -> dict[str, float]:
 
 
 def _formats(
-    module: str, group: Group, input_scale: float | None, rotation: int | None
+    module: str, group: _Group, input_scale: float | None, rotation: int | None
 ) -> tuple[Format, Format | None]:
     """The formats of a layer's weight and activations."""
     format, activations = group.weights.format, group.activations
@@ -182,8 +182,8 @@ def _packed(
 
     def read() -> Tensor:
         packed = cast(MXTensor, stored.read()).packed
-        top = packed.tensor_scale
-        if top is not None and torch.equal((original := top.new_tensor(factor)).reciprocal(), top):
+        divisor = packed.tensor_scale
+        if divisor is not None and torch.equal((original := divisor.new_tensor(factor)).reciprocal(), divisor):
             packed = packed._replace(tensor_scale=original, format=dataclasses.replace(format, reciprocal=False))
         return wrap(packed, stored.dtype, -1, activations)
 
@@ -191,7 +191,7 @@ def _packed(
 
 
 def _join(
-    tensors: dict[str, Stored], metadata: Mapping[str, str], groups: list[Group], rotated: Mapping[str, int]
+    tensors: dict[str, Stored], metadata: Mapping[str, str], groups: list[_Group], rotated: Mapping[str, int]
 ) -> set[str]:
     """Join the parts of each packed weight in `tensors`, and return the names of the input scales that they apply."""
     with errors_in("in the metadata"):
@@ -203,7 +203,7 @@ def _join(
     for module in sorted({key.rpartition(".")[0] for key in packed_parts}):
         # A target such as "Linear" cannot be matched without the model, so each group is tried on the tensors.
         errors = []
-        for group in sorted(groups, key=lambda group: -group.closeness(module)):
+        for group in sorted(groups, key=lambda group: -group.match_rank(module)):
             keys = [f"{module}.weight{suffix}" for suffix in ("", "_packed", "_scale", "_global_scale")]
             parts = {key: tensors[key] for key in keys if key in tensors}
             try:
@@ -258,7 +258,7 @@ def schemes_of(name: str, tensor: MXTensor) -> Schemes:
 def _parts(name: str, tensor: MXTensor) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A weight's stored tensors, keyed by the last part of their names, and its entry under _ORIGIN."""
     scheme, _ = schemes_of(name, tensor)
-    qdata, scale, top, format, length = tensor.packed.as_tensorwise()
+    qdata, scale, tensor_scale, format, length = tensor.packed.as_tensorwise()
     if format.rowwise:
         raise ValueError(f"it has one tensor scale for each matrix, and the rows of {name} have several")
     if format.scale_type == "e8m0" and (scale == 255).any():
@@ -271,11 +271,12 @@ def _parts(name: str, tensor: MXTensor) -> tuple[dict[str, Tensor], dict[str, st
             raise ValueError(f"it has one scale for the whole tensor, and some rows of {name} are not finite")
         scale = scale[0]
     parts = {scheme.payload: qdata, "weight_scale": scale.view(scheme.scale_dtype or scale.dtype)}
-    if top is not None:
+    if tensor_scale is not None:
         # On the CPU, so that the reader's check of this reciprocal repeats it exactly.
-        parts["weight_global_scale"] = (top if format.reciprocal else top.cpu().reciprocal()).reshape(1)
+        divisor = tensor_scale if format.reciprocal else tensor_scale.cpu().reciprocal()
+        parts["weight_global_scale"] = divisor.reshape(1)
         if not format.reciprocal:
-            origin["tensor_scale"] = float(top).hex()
+            origin["tensor_scale"] = float(tensor_scale).hex()
     if tensor.activations is not None and tensor.activations.scale_type == "e4m3":
         if tensor.activations.fixed_scale is None:
             raise ValueError(

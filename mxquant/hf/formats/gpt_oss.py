@@ -9,12 +9,12 @@ from torch import Tensor
 from mxquant.checkpoint.stored import Stored, take
 from mxquant.formats import Format, Packed
 from mxquant.hf.folder.source import unloaded_tensors
+from mxquant.hf.formats.layers import MXFP4
 from mxquant.hf.formats.types import Export
 from mxquant.tensor import MXTensor, wrap
 
 METHOD = "mxfp4"
 
-_FORMAT = Format("fp4_e2m1", 32, "e8m0", "even")
 _EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
 
 
@@ -27,10 +27,10 @@ def _packed(tensors: dict[str, Stored], name: str) -> Stored:
     scales = take(tensors, f"{name}_scales", [torch.uint8], (experts, outputs, count))
 
     def read() -> Tensor:
-        return wrap(Packed(blocks.read().flatten(-2), scales.read(), None, _FORMAT, count * 32), torch.bfloat16, 1)
+        return wrap(Packed(blocks.read().flatten(-2), scales.read(), None, MXFP4, count * 32), torch.bfloat16, 1)
 
     # The model multiplies by [inputs, outputs] matrices, so the stored rows are its columns.
-    return Stored(blocks.file, (experts, count * 32, outputs), torch.bfloat16, read, _FORMAT)
+    return Stored(blocks.file, (experts, count * 32, outputs), torch.bfloat16, read, MXFP4)
 
 
 def join(tensors: dict[str, Stored], metadata: Mapping[str, str]) -> None:

@@ -12,6 +12,8 @@ from mxquant.checkpoint.stored import Stored, take
 from mxquant.formats import DENSE_DTYPES, Format, Packed
 from mxquant.tensor import wrap
 
+MXFP4 = Format("fp4_e2m1", 32, "e8m0", "even")  # with the scale rounding that other tools use
+
 _BLOCK_SCALES = {"e8m0": (torch.uint8, torch.float8_e8m0fnu), "e4m3": (torch.float8_e4m3fn, torch.uint8)}
 _ONE = (), (1,), (1, 1)
 
@@ -74,10 +76,10 @@ def take_packed(
         raise ValueError(f"{name} has {size} bytes a row, which is not a whole number of blocks")
     else:
         scale = take(tensors, scale_name, _BLOCK_SCALES[format.scale_type], (*rows, format.blocks(length)))
-    top = None
+    tensor_scale = None
     if tensor_scale_name is not None:
         for_each_matrix = [rows[:1], (rows[0], 1, 1)] if len(rows) == 2 else []
-        top = take(tensors, tensor_scale_name, DENSE_DTYPES, *_ONE, *for_each_matrix)
+        tensor_scale = take(tensors, tensor_scale_name, DENSE_DTYPES, *_ONE, *for_each_matrix)
 
     def read() -> Tensor:
         data, scales = qdata.read().view(torch.uint8), scale.read()
@@ -85,10 +87,10 @@ def take_packed(
             data = F.pad(data, (0, -length % format.block_size)) if length % format.block_size else data
             scales = scales.float().reshape(*(rows if format.scale_type == "row" else ()), 1).expand(*rows, 1)
         packed = Packed(data, scales.contiguous().view(format.scale_storage), None, format, length)
-        if top is not None and (tops := top.read().float()).numel() == 1:
-            packed = packed._replace(tensor_scale=tops.reshape(()))
-        elif top is not None:
-            packed = packed._replace(tensor_scale=tops.reshape(-1, 1, 1)).as_rowwise().as_tensorwise()
+        if tensor_scale is not None and (values := tensor_scale.read().float()).numel() == 1:
+            packed = packed._replace(tensor_scale=values.reshape(()))
+        elif tensor_scale is not None:
+            packed = packed._replace(tensor_scale=values.reshape(-1, 1, 1)).as_rowwise().as_tensorwise()
         return wrap(packed, torch.bfloat16, -1, activations)
 
     return Stored(qdata.file, (*rows, length), torch.bfloat16, read, format)

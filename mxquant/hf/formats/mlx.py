@@ -12,7 +12,7 @@ from torch import Tensor
 from mxquant._messages import listing
 from mxquant.checkpoint.records import errors_in, field
 from mxquant.checkpoint.stored import Stored, take
-from mxquant.formats import DENSE_DTYPES, Format, check_choice
+from mxquant.formats import DENSE_DTYPES, check_choice
 from mxquant.hf.families import FAMILIES
 from mxquant.hf.formats import layers
 from mxquant.hf.formats.types import Join
@@ -21,7 +21,6 @@ METHOD = "mlx"
 
 MODEL_TYPES = sorted(name for name, family in FAMILIES.items() if family.mlx_keeps_weights)
 
-_MXFP4 = Format("fp4_e2m1", 32, "e8m0", "even")
 _CHUNK = 1 << 22  # affine values that are decoded at a time
 
 
@@ -72,7 +71,7 @@ def _join(
         tensors[f"{module}.weight"] = _take_affine(tensors, module, by_layer.get(module, default))
     for module in sorted(modules.difference(affine)):
         name = f"{module}.weight"
-        tensors[name] = layers.take_packed(tensors, name, f"{module}.scales", _MXFP4, word=torch.uint32)
+        tensors[name] = layers.take_packed(tensors, name, f"{module}.scales", layers.MXFP4, word=torch.uint32)
     layers.refuse_unknown_parts(tensors, modules)
     for name in [name for name in tensors if ".switch_mlp." in name]:  # MLX's name for a layer's experts
         tensors[name.replace(".switch_mlp.", ".experts.")] = tensors.pop(name)

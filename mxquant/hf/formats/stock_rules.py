@@ -35,7 +35,7 @@ def check_experts(stacks: dict[str, Tensor], dtype: torch.dtype) -> None:
             raise ValueError("transformers decodes experts correctly only in a bfloat16 model, and in one format")
 
 
-class Reader(NamedTuple):
+class ModelClass(NamedTuple):
     """A class that can open the checkpoint, such as the one that `AutoModel` picks."""
 
     model: Any  # on the meta device
@@ -46,7 +46,7 @@ class Reader(NamedTuple):
         return linear - set(self.names.values())
 
 
-def readers(model: Any, layers: Collection[str]) -> list[Reader]:
+def model_classes(model: Any, layers: Collection[str]) -> list[ModelClass]:
     """The classes of the model's architecture that load some of these packed layers, which have their stored names."""
     found, experts = [], [layer for layer in layers if ".experts." in layer]
     weights = [f"{layer}.weight" for layer in layers if ".experts." not in layer]
@@ -61,7 +61,8 @@ def readers(model: Any, layers: Collection[str]) -> list[Reader]:
         if names or not weights:
             # An expert is no layer of the empty model, so only the base model's prefix is known to change its name.
             own_prefix = prefix if empty.base_model is not empty else ""
-            found.append(Reader(empty, names | {layer: own_prefix + layer.removeprefix(prefix) for layer in experts}))
+            names |= {layer: own_prefix + layer.removeprefix(prefix) for layer in experts}
+            found.append(ModelClass(empty, names))
     return found
 
 
@@ -85,19 +86,21 @@ def _empty_models(model: Any) -> list[Any]:
     return models
 
 
-def must_dequantize(model: Any, state: dict[str, Tensor], readers: list[Reader], groups: list[dict[str, Any]]) -> bool:
+def must_dequantize(
+    model: Any, state: dict[str, Tensor], classes: list[ModelClass], groups: list[dict[str, Any]]
+) -> bool:
     """Whether the config must ask for weights to be expanded as they load. Raises ValueError if that cannot help.
 
-    By default the reader expands blocks at the first forward, always to bfloat16, and until then layers lack `weight`.
+    By default, a hook expands them at the first forward, always to bfloat16, and until then layers lack `weight`.
     """
     packed = {name.removesuffix(".weight"): tensor for name, tensor in state.items() if isinstance(tensor, MXTensor)}
     dtypes = {weight.dtype for weight in packed.values() if not weight.format.row_scaled}
     narrow = {name for name, weight in packed.items() if weight.format.element.bits < 8}
     can_dequantize = len(groups) == 1 and not groups[0]["input_activations"]
-    # sentence-transformers calls `forward` itself, and `generate` calls an encoder alone. Both miss the reader's hook.
+    # sentence-transformers calls `forward` itself, and `generate` calls an encoder alone. Both miss that hook.
     if can_dequantize and (not model.can_generate() or model.config.is_encoder_decoder):
         return True
-    if dtypes <= {torch.bfloat16} and (not narrow or all(_initializes_without(each, narrow) for each in readers)):
+    if dtypes <= {torch.bfloat16} and (not narrow or all(_initializes_without(each, narrow) for each in classes)):
         return False
     if not can_dequantize:
         raise ValueError(
@@ -106,16 +109,16 @@ def must_dequantize(model: Any, state: dict[str, Tensor], readers: list[Reader],
     return True
 
 
-def _initializes_without(reader: Reader, layers: set[str]) -> bool:
+def _initializes_without(model_class: ModelClass, layers: set[str]) -> bool:
     """Whether the class gets through loading once compressed-tensors has removed these layers' `weight`."""
-    names = {own for layer, own in reader.names.items() if layer in layers}
-    for name, module in reader.model.named_modules():
+    names = {own for layer, own in model_class.names.items() if layer in layers}
+    for name, module in model_class.model.named_modules():
         vars(module).pop("_is_hf_initialized", None)
         if name in names and isinstance(module, nn.Linear):
             del module.weight
     try:
         with torch.device("meta"), meta_device_safe_creation_ops():
-            reader.model.initialize_weights()
+            model_class.model.initialize_weights()
     except (AttributeError, RuntimeError) as error:  # The second comes from an initializer that reads values.
         return isinstance(error, RuntimeError)
     return True

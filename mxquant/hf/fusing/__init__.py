@@ -1,8 +1,8 @@
 """`hf.fuse_`: the adapter between a transformers model and the engine.
 
-`builder` and `programs` turn the model into a program, through `reading`. `facts` notices when it is out of date.
-`forward` runs it for one call of the decoder, and `generation` for a whole decoding loop, with `steps` and `choosing`.
-`state` and `cache` hold what it keeps between tokens. `methods` attaches all this to the model.
+`builder` and `programs` turn the model into a program, through `reading`. `guards` notices when it is out of date.
+`forward` runs it for one call of the decoder, and `generation` for a whole decoding loop, with `steps` and
+`processors`. `state` and `cache` hold what it keeps between tokens. `methods` attaches all this to the model.
 """
 
 import collections

@@ -1,8 +1,8 @@
 """From a transformers model to a program of the engine, which is built again whenever the model changes."""
 
 import functools
+import importlib
 import math
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -14,9 +14,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from mxquant.engine import Buffer, Builder, Matrix, Program, Unfusable
 from mxquant.formats import DENSE_DTYPES
 from mxquant.hf.families import FAMILIES, Family
-from mxquant.hf.fusing.facts import Facts
+from mxquant.hf.fusing.guards import Guards
 from mxquant.hf.fusing.masks import MaskRule
-from mxquant.hf.fusing.reading import Part, Reader
+from mxquant.hf.fusing.reading import Reader, Tracked
 
 _ACTIVATIONS = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
@@ -60,27 +60,27 @@ class ModelBuilder(Builder):
         self.reader, self.interface, self.generates = Reader(root, self.names), Interface(), generates
         self.family = Family()
 
-    def decoder(self, model: Part) -> Buffer:
+    def decoder(self, model: Tracked) -> Buffer:
         """Append the program of the model's family. Returns the hidden states after the final norm."""
         self.family = decoder_family(model._target) or Family()
         self.reader.check_attention(model.config._attn_implementation)
         if (count := len(list(model.layers))) != model.config.num_hidden_layers or not count:
             raise Unfusable(f"the model has {count} layers, and its config {model.config.num_hidden_layers}")
-        return pkgutil.resolve_name(f"{__package__}.programs.{self.family.program}")(self, model)
+        return importlib.import_module(f"{__package__}.programs.{self.family.program}").program(self, model)
 
-    def expect(self, module: Part, *class_names: str) -> Part:
+    def expect(self, module: Tracked, *class_names: str) -> Tracked:
         """Accept a module that is not of the family's own classes, but of one of these in torch or transformers."""
         return module._enter(*class_names)
 
-    def layer(self, module: Part) -> Matrix:
+    def layer(self, module: Tracked) -> Matrix:
         """The matrix of an `nn.Linear`."""
         return self.matrix(self.expect(module, "Linear").weight, module.bias)
 
-    def activation(self, module: Part) -> str:
+    def activation(self, module: Tracked) -> str:
         """The engine's name for an activation module."""
         return _ACTIVATIONS[type(self.expect(module, *_ACTIVATIONS)._target).__name__]
 
-    def embedding(self, module: Part, width: int, argument: str = "inputs_embeds") -> Buffer:
+    def embedding(self, module: Tracked, width: int, argument: str = "inputs_embeds") -> Buffer:
         """The module's output for the tokens, or `forward`'s keyword `argument`."""
         if module is None:
             raise Unfusable("the model has no embedding")
@@ -91,7 +91,7 @@ class ModelBuilder(Builder):
             self.expect(module, "Embedding")
         if module.max_norm is not None:
             raise Unfusable(f"{module._path} has a max_norm")
-        factor = self.reader.facts.record(_embedding_scale, module._target)
+        factor = self.reader.guards.record(_embedding_scale, module._target)
         self.interface.embeddings[argument] = self.embed(self.matrix(module.weight), factor), module._target
         return self.interface.embeddings[argument][0]
 
@@ -100,7 +100,7 @@ class ModelBuilder(Builder):
         self.interface.position_inputs.append((buffer := self.input(width), function))
         return buffer
 
-    def angles(self, rotary: Part, size: int, layer_type: str | None = None) -> Buffer:
+    def angles(self, rotary: Tracked, size: int, layer_type: str | None = None) -> Buffer:
         """The input of `rope` for `size` values of a head. The model's module computes it, so any scaled RoPE works."""
         if self.generates:  # The loop computes many positions ahead.
             kind, settings = rotary.rope_type, rotary.config.rope_parameters
@@ -130,7 +130,8 @@ class ModelBuilder(Builder):
         self.interface.states.append(RecurrentState(layer, kind, shape))
         return len(self.interface.states) - 1
 
-    def refuse_noise(self, module: Part, amount: str) -> None:
+    def refuse_in_training(self, module: Tracked, amount: str) -> None:
+        """Refuse a module that adds noise, such as dropout. `amount` names its attribute that says how much."""
         if getattr(module, amount, 0) and module.training:
             raise Unfusable(f"the model is in training mode, with {amount}")
 
@@ -158,40 +159,40 @@ def decoder_family(module: Any) -> Family | None:
     return family if is_decoder else None
 
 
-class Loaded(NamedTuple):
+class PinnedProgram(NamedTuple):
     """A program that matches its model. The weights stay alive as long as this object does."""
 
     program: Program
     interface: Interface
-    facts: Facts
+    guards: Guards
     weights: list[torch.UntypedStorage]
 
 
 class ProgramCache:
     """The latest program that `write(builder, model)` gave for one model, or why it gave none."""
 
-    def __init__(self, write: Callable[[ModelBuilder, Part], Buffer], generates: bool) -> None:
+    def __init__(self, write: Callable[[ModelBuilder, Tracked], Buffer], generates: bool) -> None:
         self._write, self._generates = write, generates
-        self._latest: tuple[Facts, tuple[Program, Interface] | str] | None = None
+        self._latest: tuple[Guards, tuple[Program, Interface] | str] | None = None
 
-    def load(self, model: nn.Module) -> Loaded:
+    def load(self, model: nn.Module) -> PinnedProgram:
         if (latest := self._latest) is not None:
-            facts, result = latest
+            guards, result = latest
             if isinstance(result, str):
-                if facts.are_current():
+                if guards.are_current():
                     raise Unfusable(result)
             # The weights are held first: while they are, no other tensor can have their addresses.
-            elif (weights := result[0].hold()) is not None and facts.are_implied_or_current():
-                return Loaded(*result, facts, weights)
+            elif (weights := result[0].hold()) is not None and guards.are_implied_or_current():
+                return PinnedProgram(*result, guards, weights)
         self._latest, builder = None, ModelBuilder(model, self._generates)
-        facts, interface = builder.reader.facts, builder.interface
+        guards, interface = builder.reader.guards, builder.interface
         try:
             # A fused `forward` runs inside the model's own hooks, while the decoding loop would skip them.
-            root = Part(builder.reader, model)._enter(hooks_run=not self._generates)
+            root = Tracked(builder.reader, model)._enter(hooks_run=not self._generates)
             program, weights = builder.finish(self._write(builder, root))
         except Unfusable as reason:
-            self._latest = facts, str(reason)
+            self._latest = guards, str(reason)
             raise
         interface.rounds_activations = builder.rounds_activations
-        self._latest = facts, (program, interface)
-        return Loaded(program, interface, facts, weights)
+        self._latest = guards, (program, interface)
+        return PinnedProgram(program, interface, guards, weights)

@@ -11,10 +11,10 @@ from mxquant._pickling import picklable
 from mxquant.engine import Unfusable
 from mxquant.engine.lookup import PromptLookup
 from mxquant.hf.fusing.builder import ProgramCache
-from mxquant.hf.fusing.choosing import GeneratedText
-from mxquant.hf.fusing.facts import ChangeDetector, checked_facts
 from mxquant.hf.fusing.forward import check_arguments, check_environment
+from mxquant.hf.fusing.guards import ChangeDetector, checked_guards
 from mxquant.hf.fusing.methods import Method
+from mxquant.hf.fusing.processors import GeneratedText
 from mxquant.hf.fusing.steps import NativeSteps, forward_step, language_model, last_logits
 
 _PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]  # between `self` and `**kwargs`
@@ -92,7 +92,7 @@ class _DecodingLoop:
     def _load(self, model: Any) -> None:
         check_environment()
         self._loaded = self._method.programs.load(model)
-        self._detector = ChangeDetector(self._loaded.facts)
+        self._detector = ChangeDetector(self._loaded.guards)
 
     def _model_changed(self, text: GeneratedText) -> bool:
         return text.runs_user_code and self._detector.has_changed()
@@ -109,11 +109,11 @@ class _DecodingLoop:
         """The prompt goes through the model's `forward`, which also handles images."""
         is_users_cache = getattr(model_kwargs["cache"], "_is_user_defined", False)
         text = GeneratedText(input_ids, logits_processor, stopping_criteria, generation_config, self._streamer)
-        previous = checked_facts.set(None if self._model_changed(text) else self._loaded.facts)
+        previous = checked_guards.set(None if self._model_changed(text) else self._loaded.guards)
         try:
             outputs = model._prefill(input_ids, generation_config, model_kwargs)
         finally:
-            checked_facts.reset(previous)
+            checked_guards.reset(previous)
         model_kwargs["cache"] = outputs.cache
         text.extend(last_logits(outputs))
         del outputs
@@ -122,15 +122,15 @@ class _DecodingLoop:
             while not text.done:
                 if self._model_changed(text):
                     self._load(model)
-                steps = NativeSteps(self._loaded, model, model_kwargs, text.columns, max_draft)
+                steps = NativeSteps(self._loaded, model, model_kwargs, text.generated, max_draft)
                 needs_forward = self._run_steps(text, steps, max_draft, is_users_cache)
                 steps.commit()
                 if needs_forward:
-                    text.extend(forward_step(model, text.ids(), model_kwargs, len(text.columns)))
+                    text.extend(forward_step(model, text.ids(), model_kwargs, len(text.generated)))
         except Unfusable as reason:
             self._method.fallbacks[str(reason)] += 1
         while not text.done:
-            text.extend(forward_step(model, text.ids(), model_kwargs, len(text.columns)))
+            text.extend(forward_step(model, text.ids(), model_kwargs, len(text.generated)))
         return text.finish(model_kwargs["cache"])
 
     def _run_steps(self, text: GeneratedText, steps: NativeSteps, max_draft: int, is_users_cache: bool) -> bool:

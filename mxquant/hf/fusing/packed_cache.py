@@ -53,15 +53,21 @@ class MXCache(DynamicCache):
     @property
     def nbytes(self) -> int:
         """The memory that the cache holds, with its spare capacity and any recurrent states."""
-        tensors = []
-        for state in map(vars, self.layers):
-            tensors += [state.get("keys"), state.get("values")]
-            tensors += [*state.get("conv_states", {}).values(), *state.get("recurrent_states", {}).values()]
-        storages = [tensor.untyped_storage() for tensor in tensors if tensor is not None]
+        storages = [tensor.untyped_storage() for tensor in stored_tensors(self) if tensor is not None]
         return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
 
+def stored_tensors(cache: Any) -> list[Tensor | None]:
+    """The keys, values and recurrent states of a transformers cache, without unpacking any."""
+    tensors = []
+    for layer in map(vars, cache.layers):
+        tensors += [layer.get("keys"), layer.get("values")]
+        tensors += [*layer.get("conv_states", {}).values(), *layer.get("recurrent_states", {}).values()]
+    return tensors
+
+
 def _on_rows(name: str) -> Callable[..., Any]:
+    """The method `name` of transformers' own class, applied to the packed rows."""
     return lambda self, *args, **kwargs: getattr(stored(self), name)(*args, **kwargs)
 
 
@@ -156,6 +162,8 @@ def set_format_(layer: Any, format: str | None, size: int = 0, dtype: torch.dtyp
     """Say what the layer's tensors hold: packed rows for heads of this size and dtype, or with None dense values."""
     plain: Any = getattr(layer, "plain_class", type(layer))
     layer.__class__ = plain if format is None else _packed_class(plain)
-    facts = {"format": format, "head_sizes": {"keys": size, "values": size}, "dense_dtype": dtype}
-    for name, value in facts.items():
-        vars(layer).pop(name, None) if format is None else setattr(layer, name, value)
+    if format is None:
+        for name in "format", "head_sizes", "dense_dtype":
+            vars(layer).pop(name, None)
+    else:
+        layer.format, layer.head_sizes, layer.dense_dtype = format, {"keys": size, "values": size}, dtype

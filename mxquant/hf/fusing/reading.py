@@ -1,4 +1,4 @@
-"""Reading a model so that every fact which a program relies on is recorded, and can be checked again before a call."""
+"""Reading a model so that each value which a program relies on gets a guard, which is checked before every call."""
 
 import inspect
 import operator
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mxquant._torch_private import CHILDREN, FORWARD_HOOKS, TENSOR_TABLES
 from mxquant.engine import Unfusable
-from mxquant.hf.fusing import facts
+from mxquant.hf.fusing import guards
 from mxquant.hf.fusing.methods import Method
 
 # transformers wraps some functions with the `kernels` package, if that is installed.
@@ -20,24 +20,24 @@ _LIBRARIES = ("torch.", "transformers.", "kernels.")
 
 
 class MissingAttribute(Unfusable, AttributeError):
-    """A module lacks what its family's program reads. As an AttributeError, it lets `hasattr` work on a `Part`."""
+    """A module lacks what its family's program reads. As an AttributeError, it lets `hasattr` work on a `Tracked`."""
 
 
 class Reader:
     """Decides which modules the kernels may stand in for: those that run only the code that transformers shipped."""
 
     def __init__(self, root: nn.Module, names: dict[int, str]) -> None:
-        self.facts, self.names = facts.Facts(), names
+        self.guards, self.names = guards.Guards(), names
         self.files = {type(root).__module__}  # those of the family's own classes
         self._code: dict[tuple[type, Any, str], set[str]] = {}
 
     def enter(self, module: Any, path: str, class_names: tuple[str, ...] = ()) -> None:
         """The module must be of one of the family's own classes, or else of a class of torch that is named."""
         kind, path = module.__class__, path or "the model"
-        self.facts.record(facts.class_and_size, module)
-        self.facts.record(facts.hooks, module)
+        self.guards.record(guards.class_and_size, module)
+        self.guards.record(guards.hooks, module)
         if children := getattr(module, CHILDREN):
-            self.facts.record(facts.children, children)
+            self.guards.record(guards.children, children)
         named = kind.__name__ in class_names and kind.__module__.startswith(("torch.nn.", "transformers."))
         if not (named if class_names else kind.__module__ in self.files or kind is nn.ModuleList):
             cause = "has an adapter" if hasattr(module, "base_layer") else f"is a {kind.__module__}.{kind.__name__}"
@@ -65,7 +65,7 @@ class Reader:
             raise Unfusable(f"the attention implementation is {implementation}")
         if implementation != "eager":
             registry = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
-            _library_code(self.facts.record(operator.getitem, registry, implementation), f"{implementation} attention")
+            _library_code(self.guards.record(operator.getitem, registry, implementation), f"{implementation} attention")
             self._check_function(object, nn.functional, "scaled_dot_product_attention")
 
     def _check_function(self, kind: type, owner: Any, name: str) -> set[str]:
@@ -73,7 +73,7 @@ class Reader:
         if (kind, owner, name) in self._code:
             return self._code[kind, owner, name]
         used = self._code[kind, owner, name] = set()
-        function = _library_code(self.facts.record(facts.attribute, owner, name), f"{owner.__name__}.{name}")
+        function = _library_code(self.guards.record(guards.attribute, owner, name), f"{owner.__name__}.{name}")
         file = sys.modules.get(getattr(function, "__globals__", {}).get("__name__", ""))
         if owner is kind and file and file.__name__ not in [base.__module__ for base in kind.__mro__]:
             raise Unfusable(f"{kind.__name__}.{name} has been replaced by {function.__qualname__}")
@@ -106,16 +106,16 @@ def _library_code(function: Any, name: str) -> Any:
         function = inner
 
 
-class Part:
-    """A module or a config, as a family's program sees it. Reading an attribute records it, and checks the module."""
+class Tracked:
+    """A proxy for a module or a config. Reading an attribute adds a guard for it, and checks the module's code."""
 
     def __init__(self, reader: Reader, target: Any, path: str = "") -> None:
-        # The root holds the facts, and should be freed without the garbage collector.
+        # The root holds the guards, and should be freed without the garbage collector.
         self._target: Any = target if path else weakref.proxy(target)
         self._reader, self._path = reader, path
         self._entered = not isinstance(target, nn.Module)
 
-    def _enter(self, *class_names: str, hooks_run: bool = False) -> "Part":
+    def _enter(self, *class_names: str, hooks_run: bool = False) -> "Tracked":
         if class_names or not self._entered:
             self._reader.enter(self._target, self._path, class_names)
             if not hooks_run:
@@ -128,19 +128,19 @@ class Part:
         reader, target, path = self._reader, self._target, f"{self._path}.{name}".lstrip(".")
         if isinstance(target, nn.Module):
             if (child := getattr(target, CHILDREN).get(name)) is not None:
-                return Part(reader, child, path)
+                return Tracked(reader, child, path)
             for table in (getattr(target, each) for each in (*TENSOR_TABLES, "__dict__")):
                 if name in table and (isinstance(table[name], Tensor) or table is not vars(target)):
-                    reader.facts.record(facts.tensor, table, name)
+                    reader.guards.record(guards.tensor, table, name)
                     value = table[name]  # after the record, so that a change by another thread is noticed
                     reader.names[id(value)] = path
                     return value
-        if (value := reader.facts.record(facts.attribute, target, name)) is AttributeError:
+        if (value := reader.guards.record(guards.attribute, target, name)) is AttributeError:
             raise MissingAttribute(f"{path} is missing")
         if callable(value):
             raise Unfusable(f"{path} is a function, not a module")
-        return Part(reader, value, path) if isinstance(value, transformers.PreTrainedConfig) else value
+        return Tracked(reader, value, path) if isinstance(value, transformers.PreTrainedConfig) else value
 
-    def __iter__(self) -> Iterator["Part"]:
+    def __iter__(self) -> Iterator["Tracked"]:
         """The modules of a ModuleList."""
         return (getattr(self, name) for name in list(getattr(self._enter()._target, CHILDREN)))

@@ -12,11 +12,12 @@ from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREF
 
 from mxquant.engine import Buffer, Runner, Unfusable
 from mxquant.hf.families import Family
-from mxquant.hf.fusing import facts
-from mxquant.hf.fusing.builder import Loaded, ModelBuilder, decoder_family
+from mxquant.hf.fusing import guards
+from mxquant.hf.fusing.builder import ModelBuilder, PinnedProgram, decoder_family
 from mxquant.hf.fusing.forward import check_arguments, open_state, position_inputs
 from mxquant.hf.fusing.masks import padding_mask
-from mxquant.hf.fusing.reading import Part
+from mxquant.hf.fusing.packed_cache import stored_tensors
+from mxquant.hf.fusing.reading import Tracked
 
 _LOOK_AHEAD = 128  # the tokens for which rotary tables and the mask are prepared at once
 _MAX_UNREAD = 4  # Rejected drafts make a recurrent model read tokens again. Beyond this many, it gets no new draft.
@@ -30,7 +31,7 @@ _PROMPT_ONLY = {
 _BYPASSED_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
-def language_model(b: ModelBuilder, model: Part) -> Buffer:
+def language_model(b: ModelBuilder, model: Tracked) -> Buffer:
     """The program from token ids to logits."""
     root = model._target
     found = ((path, module, family) for path, module in root.named_modules() if (family := decoder_family(module)))
@@ -39,7 +40,7 @@ def language_model(b: ModelBuilder, model: Part) -> Buffer:
     if root.__class__.__name__ not in classes or not root.__class__.__module__.startswith("transformers."):
         raise Unfusable(f"the loop does not know what a {root.__class__.__name__} adds to its decoder")
     b.reader.files.add(type(module).__module__)
-    b.reader.facts.record(facts.forward_type, module)
+    b.reader.guards.record(guards.forward_type, module)
     for name in _BYPASSED_METHODS:
         b.reader.check_method(root, "the model", name)
     decoder = model
@@ -55,24 +56,24 @@ def language_model(b: ModelBuilder, model: Part) -> Buffer:
 
 
 class NativeSteps:
-    """One native call for each step. `columns` are the generated tokens: for each position, one for each sequence."""
+    """One native call for each step. `generated` is the loop's list of new tokens, as [position][sequence]."""
 
     def __init__(
-        self, loaded: Loaded, model: Any, kwargs: dict[str, Any], columns: list[list[int]], draft: int
+        self, loaded: PinnedProgram, model: Any, kwargs: dict[str, Any], generated: list[list[int]], draft: int
     ) -> None:
         """`kwargs` are the model's arguments after the prompt, and `draft` is the length of the longest draft."""
         check_arguments(model.config, kwargs, _PROMPT_ONLY)
-        self._loaded, self._columns, self._cache = loaded, columns, kwargs["cache"]
-        interface, sequences = loaded.interface, len(columns[0])
+        self._loaded, self._generated, self._cache = loaded, generated, kwargs["cache"]
+        interface, sequences = loaded.interface, len(generated[0])
         embedding: Any = interface.embeddings["inputs_embeds"][1]
         self._state = open_state(self._cache, interface, sequences, embedding.weight.dtype)
-        self._prompt_length = self._state.length - (len(columns) - 1)
+        self._prompt_length = self._state.length - (len(generated) - 1)
         self._mask = padding_mask(kwargs.get("attention_mask"), sequences, self._prompt_length)
         positions = kwargs.get("position_ids")
         self._first_positions = (
             torch.tensor([[self._prompt_length]], device="cpu") if positions is None else positions[..., -1:] + 1
         )
-        start, read = int(self._first_positions.max()), len(columns) - 1
+        start, read = int(self._first_positions.max()), len(generated) - 1
         ahead = [first - start for first, end in interface.rope_switches if start + read < end]
         self._limit = min(ahead, default=math.inf)  # how many generated tokens the program may read
         if any(first <= start + read and end == math.inf for first, end in interface.rope_switches):
@@ -90,17 +91,17 @@ class NativeSteps:
 
     def cache_was_edited(self) -> bool:
         """Whether other code has replaced the cache's tensors since a `commit` that followed the last step."""
-        return bool(self._committed_tensors) and not _are_same(self._committed_tensors, _tensors(self._cache))
+        return bool(self._committed_tensors) and not _are_same(self._committed_tensors, stored_tensors(self._cache))
 
     def run(self, draft: Sequence[int] = (), end: int | None = None) -> Sequence[Tensor]:
-        """Read the columns up to `end` and then a draft. Returns the logits after the last column and each draft token.
+        """Run the new tokens up to `end` and then a draft. Returns the logits after the last one and each draft token.
 
-        The draft may be left out, and the next call overwrites the logits. There are none if the last column needs
-        `forward_step`: it has an image's placeholder, say, or the rotary embedding switches its frequencies there.
+        The draft may be left out, and the next call overwrites the logits. There are none if the last token needs
+        `forward_step`: it is an image's placeholder, say, or the rotary embedding switches its frequencies there.
         """
         state, read = self._state, self._state.length - self._prompt_length
-        unread = self._columns[read:end]
-        ids: list[Any] = [token for column in unread for token in column]
+        unread = self._generated[read:end]
+        ids: list[Any] = [token for tokens in unread for token in tokens]
         if read + len(unread) > self._limit or not self._is_text(ids):
             return ()
         if len(unread) > _MAX_UNREAD or read + len(unread) + len(draft) > self._limit or not self._is_text(draft):
@@ -118,23 +119,23 @@ class NativeSteps:
         return self._logits[len(unread) - 1 : count]
 
     def reject(self) -> None:
-        """Forget the draft tokens that did not become columns."""
-        self._state.truncate(self._prompt_length + len(self._columns) - 1, self._snapshot)
+        """Forget the draft tokens that were not accepted."""
+        self._state.truncate(self._prompt_length + len(self._generated) - 1, self._snapshot)
 
     def commit(self) -> None:
-        """Leave the cache with every token that has been read, which includes all columns but the last."""
-        if self._state.length - self._prompt_length < len(self._columns) - 1:
+        """Leave the cache with every token that has been read, which includes all generated ones but the last."""
+        if self._state.length - self._prompt_length < len(self._generated) - 1:
             self.run(end=-1)
         if not self._committed_tensors:
             self._state.commit()
-            self._committed_tensors = _tensors(self._cache)
+            self._committed_tensors = stored_tensors(self._cache)
 
     def _is_text(self, ids: Sequence[int]) -> bool:
         return all(0 <= token < self._vocabulary and token not in self._placeholders for token in ids)
 
     def _prepare(self, first: int, count: Any) -> None:
         """Compute the rotary tables and the mask for `count` generated tokens, from number `first` on."""
-        sequences = len(self._columns[0])
+        sequences = len(self._generated[0])
         positions = self._first_positions + torch.arange(first, first + count, device="cpu")
         inputs = position_inputs(self._loaded.interface, positions, sequences, count)
         # Tokens come first, so that a step's rows are contiguous: it has either one token or one sequence.
@@ -145,19 +146,13 @@ class NativeSteps:
             self._state.set_mask(torch.cat([self._mask, self._mask.new_ones(sequences, self._tables_end)], 1))
 
 
-def _tensors(cache: Any) -> list[Any]:
-    layers = list(map(vars, cache.layers))
-    states = (state for layer in layers for state in layer.get("recurrent_states", {}).values())
-    return [*(layer.get(name) for layer in layers for name in ("keys", "values")), *states]
-
-
 def _are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def forward_step(model: Any, ids: Tensor, kwargs: dict[str, Any], generated: int) -> Tensor:
+def forward_step(model: Any, ids: Tensor, kwargs: dict[str, Any], new_tokens: int) -> Tensor:
     """The logits after `ids`, as transformers' loop computes them. `kwargs` gets the cache that the model returns."""
-    extended = model._update_model_kwargs_for_generation({}, dict(kwargs), num_new_tokens=generated)
+    extended = model._update_model_kwargs_for_generation({}, dict(kwargs), num_new_tokens=new_tokens)
     outputs = model(**model.prepare_inputs_for_generation(ids, next_sequence_length=1, **extended), return_dict=True)
     kwargs["cache"] = outputs.cache
     return last_logits(outputs)

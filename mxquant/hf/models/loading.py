@@ -142,8 +142,6 @@ def load(
             message names it.
         OSError: the model, its config.json or one of its shards cannot be found, or a download failed.
     """
-    if config is not None:
-        Rules(config)  # This raises for anything but a name, a config or a recipe.
     if config is None and filter_fn is not None:
         raise TypeError("filter_fn picks the weights that a config applies to; pass one, such as MXConfig()")
     for key in "quantization_config", "state_dict", "gguf_file", "adapter_kwargs":

@@ -161,9 +161,11 @@ class Quantizer(HfQuantizer):
             for name, (target, _) in destinations(formats, model, conversions).items():
                 self.formats[target] = formats[name]
             return conversions
-        if not self.stored:
-            return weight_conversions
-        conversions = conversions_for_own_format(self.stored, model, weight_conversions)
+        return self._conversions_that_join(model, weight_conversions) if self.stored else weight_conversions
+
+    def _conversions_that_join(self, model: Any, usual: list[Any]) -> list[Any]:
+        """For `from_pretrained` on our folder: conversions that replace each weight's codes by the packed weight."""
+        conversions = conversions_for_own_format(self.stored, model, usual)
         packed, state = {}, model.state_dict(keep_vars=True)
         formats = {name: stored.format for name, stored in self.stored.items() if stored.format}
         for name, (target, converter) in destinations(formats, model, conversions).items():

@@ -2,7 +2,7 @@
 
     python tests/hf/published/mlx_architectures.py [MODEL_TYPE ...]
 
-It needs mlx-lm, as make.py does. Run it on an architecture before you add that to `MODEL_TYPES`.
+It needs mlx-lm, as make.py does. Run it on an architecture before you add that to `_KEPT_BY_MLX` in hf/families.
 """
 
 import sys

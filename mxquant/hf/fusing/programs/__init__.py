@@ -1,1 +1,1 @@
-"""The program of each family: a function that appends the ops of its decoder. `Family.program` names it."""
+"""The program of each family: `program` appends the ops of its decoder. `Family.program` names the module."""

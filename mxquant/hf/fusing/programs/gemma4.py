@@ -5,10 +5,10 @@ import inspect
 from mxquant.engine import Buffer
 from mxquant.hf.fusing.builder import ModelBuilder
 from mxquant.hf.fusing.programs.blocks import add_normed, check_attention, expert_stacks, gated, norm, window
-from mxquant.hf.fusing.reading import Part
+from mxquant.hf.fusing.reading import Tracked
 
 
-def program(b: ModelBuilder, model: Part) -> Buffer:
+def program(b: ModelBuilder, model: Tracked) -> Buffer:
     config, layers = model.config, b.family.layers
     b.interface.output_class = getattr(
         inspect.getmodule(model._target.__class__), f"{b.family.prefix}TextModelOutputWithPast"
@@ -37,7 +37,7 @@ def program(b: ModelBuilder, model: Part) -> Buffer:
     return norm(b, model.norm, x)
 
 
-def _per_layer_inputs(b: ModelBuilder, model: Part, x: Buffer, width: int) -> Buffer:
+def _per_layer_inputs(b: ModelBuilder, model: Tracked, x: Buffer, width: int) -> Buffer:
     """A row has `width` values for each layer."""
     (projected,) = b.linear(x, b.layer(model.per_layer_model_projection))
     projected = b.activate(projected, "identity", after=model.per_layer_model_projection_scale)
@@ -46,7 +46,9 @@ def _per_layer_inputs(b: ModelBuilder, model: Part, x: Buffer, width: int) -> Bu
     return b.activate(inputs, "identity", after=model.per_layer_input_scale)
 
 
-def _attention(b: ModelBuilder, module: Part, x: Buffer, angles: Buffer, index: int, sources: dict[str, int]) -> Buffer:
+def _attention(
+    b: ModelBuilder, module: Tracked, x: Buffer, angles: Buffer, index: int, sources: dict[str, int]
+) -> Buffer:
     """`sources` has the layer whose keys and values are reused, for each type of layer."""
     check_attention(b, module, index)
     size, options = module.head_dim, window(b, module.config, index)
@@ -62,7 +64,7 @@ def _attention(b: ModelBuilder, module: Part, x: Buffer, angles: Buffer, index: 
     return b.attention(queries, keys, norm(b, module.v_norm, others[-1], size), index, size, module.scaling, **options)
 
 
-def _experts(b: ModelBuilder, layer: Part, x: Buffer) -> Buffer:
+def _experts(b: ModelBuilder, layer: Tracked, x: Buffer) -> Buffer:
     router, scores = layer.router, b.layer(layer.router.proj)
     router_input = b.activate(b.scale(norm(b, router.norm, x), router.scale), "identity", after=router.scalar_root_size)
     normed = norm(b, layer.pre_feedforward_layernorm_2, x)

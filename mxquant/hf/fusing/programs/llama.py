@@ -8,10 +8,10 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from mxquant.engine import Buffer
 from mxquant.hf.fusing.builder import ModelBuilder
 from mxquant.hf.fusing.programs.blocks import add_feed_forward, add_normed, check_attention, gated, norm, window
-from mxquant.hf.fusing.reading import Part
+from mxquant.hf.fusing.reading import Tracked
 
 
-def program(b: ModelBuilder, model: Part) -> Buffer:
+def program(b: ModelBuilder, model: Tracked) -> Buffer:
     config, layers = model.config, b.family.layers
     x = b.embedding(model.embed_tokens, config.hidden_size)
     if layers.multipliers:
@@ -21,8 +21,8 @@ def program(b: ModelBuilder, model: Part) -> Buffer:
     positions = _Positions(b, model)
     for index, layer in enumerate(model.layers):
         if layers.joined_projections:
-            b.refuse_noise(b.expect(layer.resid_attn_dropout, "Dropout"), "p")
-            b.refuse_noise(b.expect(layer.resid_mlp_dropout, "Dropout"), "p")
+            b.refuse_in_training(b.expect(layer.resid_attn_dropout, "Dropout"), "p")
+            b.refuse_in_training(b.expect(layer.resid_mlp_dropout, "Dropout"), "p")
         normed = x if layers.norms == "after" else norm(b, layer.input_layernorm, x)
         mixed, mlp = _attention(b, layer.self_attn, normed, positions, index), getattr(layer, layers.mlp)
         if layers.norms == "before":
@@ -39,7 +39,7 @@ def program(b: ModelBuilder, model: Part) -> Buffer:
 class _Positions:
     """The inputs that depend on each token's position, which all layers share."""
 
-    def __init__(self, b: ModelBuilder, model: Part) -> None:
+    def __init__(self, b: ModelBuilder, model: Tracked) -> None:
         config, layers = model.config, b.family.layers
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         if layers.partial_rope:
@@ -56,7 +56,7 @@ def _temperature(beta: float, period: int, positions: Tensor) -> Tensor:
     return 1 + beta * (positions / period).floor().log1p().unsqueeze(-1)
 
 
-def _attention(b: ModelBuilder, module: Part, x: Buffer, positions: _Positions, index: int) -> Buffer:
+def _attention(b: ModelBuilder, module: Tracked, x: Buffer, positions: _Positions, index: int) -> Buffer:
     """The input of the output projection."""
     check_attention(b, module, index)
     layers, size = b.family.layers, module.head_dim

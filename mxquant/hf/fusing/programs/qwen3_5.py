@@ -5,10 +5,10 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from mxquant.engine import Buffer, Unfusable
 from mxquant.hf.fusing.builder import ModelBuilder
 from mxquant.hf.fusing.programs.blocks import add_feed_forward, check_attention, norm
-from mxquant.hf.fusing.reading import Part
+from mxquant.hf.fusing.reading import Tracked
 
 
-def program(b: ModelBuilder, model: Part) -> Buffer:
+def program(b: ModelBuilder, model: Tracked) -> Buffer:
     config = model.config
     if b.family.layers.router:
         b.interface.output_class = MoeModelOutputWithPast
@@ -24,7 +24,7 @@ def program(b: ModelBuilder, model: Part) -> Buffer:
     return norm(b, model.norm, x)
 
 
-def _delta_rule(b: ModelBuilder, module: Part, x: Buffer, index: int) -> Buffer:
+def _delta_rule(b: ModelBuilder, module: Tracked, x: Buffer, index: int) -> Buffer:
     convolution, output_norm = b.expect(module.conv1d, "Conv1d"), module.norm
     if module.layer_idx != index or convolution.bias is not None:
         raise Unfusable(f"the recurrent layer {index} is out of place, or its convolution has a bias")
@@ -32,16 +32,16 @@ def _delta_rule(b: ModelBuilder, module: Part, x: Buffer, index: int) -> Buffer:
         raise Unfusable(f"the recurrent layer {index} has another activation than SiLU")
     b.zero_padding(x)
     projections = module.in_proj_qkv, module.in_proj_z, module.in_proj_a, module.in_proj_b
-    qkv, gate, time, strength = b.linear(x, *map(b.layer, projections))
-    recent = b.recurrent_state(index, "conv", (qkv.width, convolution.weight.shape[-1]))
-    qkv = b.short_convolution(qkv, convolution.weight, recent)
+    qkv, gate, time_step, beta = b.linear(x, *map(b.layer, projections))
+    conv_state = b.recurrent_state(index, "conv", (qkv.width, convolution.weight.shape[-1]))
+    qkv = b.short_convolution(qkv, convolution.weight, conv_state)
     shape = module.num_v_heads, module.head_k_dim, module.head_v_dim
-    matrix = b.recurrent_state(index, "recurrent", shape)
-    mixed = b.delta_rule(qkv, time, strength, module.A_log, module.dt_bias, matrix, shape)
+    state = b.recurrent_state(index, "recurrent", shape)
+    mixed = b.delta_rule(qkv, time_step, beta, module.A_log, module.dt_bias, state, shape)
     return b.multiply(gate, b.norm(mixed, output_norm.weight, output_norm.variance_epsilon, shape[2]), "silu")
 
 
-def _attention(b: ModelBuilder, module: Part, x: Buffer, angles: Buffer, index: int) -> Buffer:
+def _attention(b: ModelBuilder, module: Tracked, x: Buffer, angles: Buffer, index: int) -> Buffer:
     check_attention(b, module, index)
     size = module.head_dim
     both, keys, values = b.linear(x, *map(b.layer, (module.q_proj, module.k_proj, module.v_proj)))

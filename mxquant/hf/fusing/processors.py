@@ -30,7 +30,7 @@ class GeneratedText:
     """The text so far. `extend` chooses the next token of each sequence, streams it, and notes which have ended."""
 
     def __init__(self, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
-        self.columns: list[list[int]] = []  # for each new position, the token of each sequence
+        self.generated: list[list[int]] = []  # as [position][sequence]
         self.done = False
         self._ids, self._prompt_length, self._streamer = ids, ids.shape[1], streamer
         self._returns_dict = config.return_dict_in_generate
@@ -62,17 +62,17 @@ class GeneratedText:
     @property
     def remaining(self) -> float:
         """How many more tokens there can be."""
-        return self._max_length - self._prompt_length - len(self.columns)
+        return self._max_length - self._prompt_length - len(self.generated)
 
     def ids(self) -> Tensor:
-        if new := self.columns[self._ids.shape[1] - self._prompt_length :]:
+        if new := self.generated[self._ids.shape[1] - self._prompt_length :]:
             self._ids = torch.cat([self._ids, torch.from_numpy(np.array(new).T)], 1)
         return self._ids
 
     def extend(self, logits: Tensor) -> list[int]:
         """Returns the new tokens. `logits` may be overwritten."""
         if self._penalty:
-            self._penalty.apply_(logits, self.columns[-1] if self.columns else ())
+            self._penalty.apply_(logits, self.generated[-1] if self.generated else ())
         elif self._processors or self._scores is not None or self._logits is not None:
             logits = raw = logits.clone()  # The caller reuses its memory, and a processor may keep what it gets.
             for processor in self._processors:  # A LogitsProcessorList would inspect its signature on every call.
@@ -81,11 +81,11 @@ class GeneratedText:
                 self._scores += (logits,)
             if self._logits is not None:
                 self._logits += (raw,)
-        length = self._prompt_length + len(self.columns)
+        length = self._prompt_length + len(self.generated)
         tokens = self._choose(logits, [token for least, ends in self._min_lengths if length < least for token in ends])
         if self._pad_token is not None:
             tokens = [token if live else self._pad_token for token, live in zip(tokens, self._unfinished, strict=True)]
-        self.columns.append(tokens)
+        self.generated.append(tokens)
 
         stops = [token in self._end_tokens for token in tokens]
         if self._criteria:
