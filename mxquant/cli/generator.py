@@ -5,7 +5,6 @@ Answers go to stdout, and sizes and speeds to stderr.
 
 import argparse
 import contextlib
-import dataclasses
 import math
 import sys
 import time
@@ -17,7 +16,6 @@ from torch import Tensor
 
 from mxquant import MXTensor, hf
 from mxquant._messages import format_bytes
-from mxquant._torchao import FqnToConfig
 from mxquant.cli import options, settings
 from mxquant.cli.arguments import GENERATION_HEAD
 from mxquant.cli.cuda_graphs import cuda_graph_decoding
@@ -54,13 +52,8 @@ class TextGenerator:
         self.args, self.device, arguments = args, source.device, options.format_options(args)
         if not options.has_budget(args):
             arguments["head"] = args.head or GENERATION_HEAD
-        if not options.config_given(args):
-            arguments["config"] = FqnToConfig({}) if source.checkpoint.is_packed else config_for_generating(source)
-        elif options.names_only_activations(args) and not source.checkpoint.is_packed:
-            # Under NVFP4's scales, activations would need a calibrated tensor scale. Such a large model gets MXFP4.
-            usual = config_for_generating(source)
-            if usual.round_scales_to_power_of_2:
-                arguments["config"] = dataclasses.replace(usual, activation_dtype=args.activation_dtype)
+        if options.keeps_default_weights(args):
+            arguments["config"] = config_for_generating(source, getattr(args, "activation_dtype", None))
         dtype = args.given_dtype or _fastest_dtype(self.device)
         arguments |= source.location.options  # so that the weights come from the same revision as the tokenizer
         self.model = hf.quantize(

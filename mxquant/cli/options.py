@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from mxquant import MXConfig
+from mxquant.hf.workflow import Calibration, FormatOptions
 
 # The fields of MXConfig that a budget chooses itself, with their flags.
 _SET_BY_A_BUDGET = {
@@ -24,7 +25,8 @@ def has_budget(args: argparse.Namespace) -> bool:
 
 def calibrates(args: argparse.Namespace) -> bool:
     """Whether the options need text to run the model on."""
-    return has_budget(args) or args.distill or (not config_given(args) if args.gptq is None else args.gptq)
+    options = FormatOptions(**format_options(args))
+    return Calibration.checked(options, args.gptq, args.distill, None).needs_text(options)
 
 
 def config_given(args: argparse.Namespace) -> bool:
@@ -32,8 +34,9 @@ def config_given(args: argparse.Namespace) -> bool:
     return has_budget(args) or any(field in args for field in _CONFIG_FIELDS)
 
 
-def names_only_activations(args: argparse.Namespace) -> bool:
-    return not has_budget(args) and [field for field in _CONFIG_FIELDS if field in args] == ["activation_dtype"]
+def keeps_default_weights(args: argparse.Namespace) -> bool:
+    """Whether the options say nothing about the layers' weights."""
+    return not has_budget(args) and all(field == "activation_dtype" for field in _CONFIG_FIELDS if field in args)
 
 
 def format_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """What `hf.quantize` and the commands choose when the user names no format."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from family_models import dense_model
@@ -113,13 +115,15 @@ def test_a_packed_folder_converts_to_gguf_without_calibration(hf, source, tmp_pa
 
 
 @pytest.mark.parametrize(("layers", "expected"), [(2, "MXINT8"), (100, "MXFP6"), (300, "NVFP4")])
-def test_generating_takes_fewer_bits_for_a_larger_model(hf, monkeypatch, layers, expected):
-    from mxquant.hf.workflow import SourceModel, config_for_generating
+def test_generating_takes_fewer_bits_for_a_larger_model(hf, layers, expected):
+    from mxquant.hf.workflow import config_for_generating
 
     with torch.device("meta"):
         model = tiny(hidden_size=2048, intermediate_size=8192, num_hidden_layers=layers)
-    monkeypatch.setattr(SourceModel, "empty", lambda self: model)
-    assert format_title(config_for_generating(SourceModel(".")).weight_format) == expected
+    source = SimpleNamespace(empty=lambda: model, checkpoint=SimpleNamespace(is_packed=False))
+    assert format_title(config_for_generating(source).weight_format) == expected
+    config = config_for_generating(source, "int8")
+    assert (format_title(config.weight_format), config.activation_dtype) == (expected.replace("NV", "MX"), "int8")
 
 
 def test_an_encoder_gets_eight_bits_and_is_calibrated_only_if_asked(hf, oracle, source, capsys):

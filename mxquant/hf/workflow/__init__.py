@@ -5,8 +5,9 @@
 
 from mxquant.hf.workflow.defaults import config_for_generating
 from mxquant.hf.workflow.evaluation import evaluate
-from mxquant.hf.workflow.quantizing import quantize
+from mxquant.hf.workflow.format_options import FormatOptions
+from mxquant.hf.workflow.quantizing import Calibration, quantize
 from mxquant.hf.workflow.source import SourceModel
 from mxquant.hf.workflow.tokens import check_ids
 
-__all__ = ["SourceModel", "check_ids", "config_for_generating", "evaluate", "quantize"]
+__all__ = ["Calibration", "FormatOptions", "SourceModel", "check_ids", "config_for_generating", "evaluate", "quantize"]

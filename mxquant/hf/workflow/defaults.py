@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mxquant._torchao import FqnToConfig
@@ -26,10 +27,15 @@ class Choice(NamedTuple):
     format: str | None
 
 
-def config_for_generating(source: SourceModel) -> MXConfig:
+def config_for_generating(source: SourceModel, activation_dtype: str | None = None) -> MXConfig | FqnToConfig:
     """The config for a model that is rounded as it loads, with no calibration."""
+    if source.checkpoint.is_packed:
+        return MXConfig(activation_dtype=activation_dtype) if activation_dtype else FqnToConfig({})
     parameters = source.empty().num_parameters()
-    return next((config for most, config in _UNCALIBRATED if parameters <= most), NVFP4)
+    # Under NVFP4's scales, activations would need a calibrated tensor scale.
+    smallest = MXConfig() if activation_dtype else NVFP4
+    config = next((config for most, config in _UNCALIBRATED if parameters <= most), smallest)
+    return replace(config, activation_dtype=activation_dtype)
 
 
 def choose(options: FormatOptions, empty: Callable[[], Any], check: Callable[[str | None, FqnToConfig], int]) -> Choice:
