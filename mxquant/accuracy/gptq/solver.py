@@ -1,8 +1,9 @@
 """Round one matrix so that its products with known inputs change least.
 
-With X the inputs in the quantized model and X + D those in the dense one, each row q of the result minimises
-|X q - (X + D) w|^2 + damping * |q - w|^2. With H = X'X + damping, that is (q - t)' H (q - t) plus a constant, where
-t = w + H^-1 X'D w. If the outputs are added to a residual stream that is off by S, then t also gains H^-1 X'S.
+With X the inputs in the quantized model and X + D those in the dense one, a ridge regression finds the row t for which
+X t is nearest to the dense output (X + D) w. That is t = w + (X'X + ridge)^-1 X'D w. If the outputs are added to a
+residual stream that is off by S, then X'S is added to X'D w. The rounded row q then minimises (q - t)' H (q - t), with
+the Hessian H = X'X + damping.
 So the solver moves w to t, rounds it by GPTQ a block at a time, and refines each block given all the others.
 
 Matrices are [inputs, outputs] here, so that each step works on a contiguous row.
@@ -18,9 +19,10 @@ from mxquant.accuracy.gptq.blocks import candidate_scales, round_block, round_to
 from mxquant.accuracy.gptq.statistics import Statistics
 from mxquant.formats import Format, Packed
 
-DAMPING = 0.15  # as a share of the Hessian's mean diagonal
+DAMPING = 0.06  # as a share of the Hessian's mean diagonal
 DAMPING_ROWS = 16384  # Beyond this many rows, that share falls with the square root of their number.
-DAMPING_PER_INPUT = 0.5  # extra damping, times inputs / rows, since few rows give a noisy Hessian
+DAMPING_PER_INPUT = 0.5  # extra damping, times (inputs / rows)^1.5, since few rows give a noisy Hessian
+RIDGE = 9.0  # times the damping. The regression overfits far sooner than the rounding does.
 RESIDUAL_ROWS = 4  # With fewer rows for each input, a residual is corrected only in part, since the fit is noisy.
 REFINEMENTS = 2
 STAGES = 8  # With `Fisher.couplings`, a matrix's outputs are rounded in this many stages.
@@ -46,9 +48,13 @@ class Solver:
 
         hessian = self._to_stored_basis(self._to_stored_basis(hessian).T)
         damping = DAMPING * min(1, DAMPING_ROWS / statistics.rows) ** 0.5
-        hessian.diagonal().add_(damping + DAMPING_PER_INPUT * min(1, len(hessian) / statistics.rows))
+        damping += DAMPING_PER_INPUT * min(1, len(hessian) / statistics.rows) ** 1.5
+        hessian.diagonal().add_(damping)
         try:
             self.order, self.hessian, self.factor = _ordered_cholesky(hessian, format.block_size)
+            if statistics.drift is not None:
+                hessian.diagonal().add_((RIDGE - 1) * damping)
+                self._ridge_factor = torch.linalg.cholesky(hessian)
         except torch.linalg.LinAlgError:
             self.problem = "its Hessian could not be factored"
         self.drift = None if statistics.drift is None else statistics.drift / mean
@@ -102,15 +108,16 @@ class Solver:
 
     def _target(self, weight: Tensor) -> Tensor:
         """The unrounded weights that best give the dense outputs from the quantized model's inputs."""
-        target = self._to_stored_basis(weight).T[self.order].contiguous()
+        target = self._to_stored_basis(weight).T
         if self.drift is not None:
             correction = weight @ self.drift.T
             if self.residual_drift is not None:
                 correction += self.residual_drift.T
-            correction = self._to_stored_basis(correction).T[self.order]
-            correction = torch.linalg.solve_triangular(self.factor.T, correction, upper=True)
-            target += torch.linalg.solve_triangular(self.factor, correction, upper=False)
-        return target
+            correction = torch.linalg.solve_triangular(
+                self._ridge_factor, self._to_stored_basis(correction).T, upper=False
+            )
+            target = target + torch.linalg.solve_triangular(self._ridge_factor.T, correction, upper=True)
+        return target[self.order].contiguous()
 
 
 def _ordered_cholesky(matrix: Tensor, block_size: int = 1) -> tuple[Tensor, Tensor, Tensor]:

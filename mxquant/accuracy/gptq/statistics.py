@@ -86,6 +86,13 @@ def same_tokens(x: Tensor, dense: Tensor) -> bool:
 
 def _add_gram(total: Tensor, x: Tensor) -> None:
     """Add x'x to the lower triangle of `total`, in strips, which saves nearly half the work."""
+    if x.dtype != total.dtype:
+        # A bfloat16 product is rounded to 8 bits. The rows' mean can be most of it, and its rounding error would then
+        # outweigh the damping. So that part is added in float32, and a larger diagonal covers the error of the rest.
+        mean = x.mean(0, dtype=total.dtype)
+        total.addr_(mean, mean, alpha=len(x))
+        x = x - mean.to(x.dtype)
+        total.diagonal().add_(x.square().sum(0), alpha=2 * torch.finfo(x.dtype).eps)
     step = max(192, len(total) // 8)
     for start in range(0, len(total), step):
         end = start + step
