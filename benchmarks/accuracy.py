@@ -16,13 +16,12 @@ from pathlib import Path
 
 import gguf
 import torch
+import torch.nn.functional as F
 import transformers
 from _command import mxquant
 from _peer_formats import by_ggml, by_nf4, by_torchao, importance_matrix
 
 from mxquant import hf
-from mxquant.accuracy.batches import as_batches
-from mxquant.accuracy.outputs import OutputError
 from mxquant.hf.workflow import SourceModel, tokens
 from mxquant.hf.workflow.text import read_text
 from mxquant.quantize import model_bytes, plan
@@ -39,7 +38,7 @@ QUESTIONS = (
     "List four planets of the solar system.",
     "How do I boil an egg?",
 )
-OURS = ["folder", "gguf", "gguf --distill", "gguf --size 103MB", "gguf --no-gptq", "folder --size 90MB"]
+OURS = ["folder", "gguf", "gguf --distill", "gguf --size 103MB", "folder --size 100MB"]
 GGML = ("IQ4_NL", "Q5_0", "Q4_0", "Q4_K", "IQ4_XS")
 ROUNDED = {"torchao MXFP4": by_torchao, "NF4": by_nf4}
 
@@ -95,7 +94,7 @@ def prose_and_code(model, path, windows):
 
 @torch.no_grad()
 def scored_texts(model, path, windows):
-    """For each kind of text, its token ids and the dense model's logits."""
+    """For each kind of text, its token ids and the dense model's log probabilities, in float16 to save space."""
     dense, tokenizer = hf.load(model, dtype="float32"), transformers.AutoTokenizer.from_pretrained(model)
     texts = prose_and_code(model, path, windows)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
@@ -105,15 +104,18 @@ def scored_texts(model, path, windows):
     starts, width = (prompts["attention_mask"] == 0).sum(1), prompts["input_ids"].shape[1]
     ends = width + (answers[:, width:] != tokenizer.pad_token_id).sum(1)
     texts.append([row[None, start:end] for row, start, end in zip(answers, starts, ends, strict=True)])
-    return [[(ids, dense(ids).logits) for ids in text] for text in texts]
+    return [[(ids, dense(ids).logits[0].log_softmax(-1).half()) for ids in text] for text in texts]
 
 
 @torch.no_grad()
-def kl(model, text):
-    error = OutputError(model)
-    for batch, (_, logits) in zip(as_batches([ids for ids, _ in text], model), text, strict=True):
-        error.add(batch, {"logits": logits}, batch.run(model))
-    return error.kl
+def divergences(model, text):
+    """For each window, KL(dense || model) summed over its tokens, and their number."""
+    for ids, dense in text:
+        total = 0.0
+        for wanted, got in zip(dense.split(16), model(ids, use_cache=False).logits[0].split(16), strict=True):
+            wanted = wanted.float().log_softmax(-1)
+            total += float(F.kl_div(got.log_softmax(-1), wanted, reduction="sum", log_target=True))
+        yield total, len(dense)
 
 
 def print_table(results):
@@ -165,19 +167,21 @@ def main():
     parser.add_argument("rows", nargs="*", default=[*GGML[:2], *OURS], help="after --: peers' names, or quoted options")
     parser.add_argument("--text", required=True, help="a file of prose")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--windows", type=int, default=8, help="of 512 tokens, scored for prose and for code")
+    parser.add_argument("--windows", type=int, default=24, help="of 512 tokens, scored for prose and for code")
     parser.add_argument("--chart", type=Path, help="where to draw KL against size")
     args = parser.parse_args()
 
     transformers.utils.logging.disable_progress_bar()
     title = args.model.rpartition("/")[2]
     kept = BUILD / f"accuracy-{title}-{args.windows}.json"
-    texts = cached(f"{title}-logits-{args.windows}", lambda: scored_texts(args.model, args.text, args.windows))
+    texts = cached(f"{title}-dense-{args.windows}", lambda: scored_texts(args.model, args.text, args.windows))
     for name in args.rows:
         model, row = (peer if name in (*GGML, *ROUNDED) else ours)(name, args.model)
-        row["kl"] = [kl(model, text) for text in texts]
+        row["windows"] = [list(divergences(model, text)) for text in texts]
+        row["kl"] = [sum(total for total, _ in some) / sum(count for _, count in some) for some in row["windows"]]
         results = (json.loads(kept.read_text()) if kept.exists() else {}) | {name: row}
         kept.write_text(json.dumps(results))
+        del model
     print(f"{title}, torch {torch.__version__}, {torch.get_num_threads()} threads\n")
     print_table(results)
     if args.chart:
