@@ -202,6 +202,7 @@ typedef struct {
   float *values, *choices;
   int64_t outputs;
   int32_t size, candidates, element;
+  float largest; /* Values are clipped to this magnitude, which is one of the element type's. */
 } mxq_block_rounding;
 
 MXQ_API int32_t mxq_abi_version(void);

@@ -18,6 +18,7 @@ from mxquant.formats import (
     check_choice,
     element_name,
     format_title,
+    is_q5_0,
     named_scale_type,
 )
 from mxquant.tensor import MXTensor
@@ -41,6 +42,7 @@ class MXConfig(_Config):
     Args:
         elem_dtype: a format's name ("mxfp4", "mxfp6", "mxfp8", "mxint8" or "nvfp4"); or an element type's name, or the
             matching torch dtype. The config keeps the element type, and "nvfp4" also sets `round_scales_to_power_of_2`.
+            "q5_0" is llama.cpp's format of that name, which takes 5.5 bits in a GGUF file and 6.25 in memory.
         block_size: 16, 32, 64, 128 or 256; by default 32, or 16 when scales are not powers of two.
         scale_rounding: "floor", "even", "ceil", "rceil", "nearest" or "stochastic"; by default "even", or "rceil"
             with stochastic casting. "search" tries several scales for each block and keeps the one of least squared
@@ -66,7 +68,7 @@ class MXConfig(_Config):
 
     def __post_init__(self) -> None:
         weights = self.weight_format
-        object.__setattr__(self, "elem_dtype", weights.elem_dtype)
+        object.__setattr__(self, "elem_dtype", "q5_0" if weights.q5_0 else weights.elem_dtype)
         object.__setattr__(self, "round_scales_to_power_of_2", weights.scale_type == "e8m0")
         if named_scale_type(self.activation_dtype) not in (None, weights.scale_type):
             raise ValueError(
@@ -80,7 +82,7 @@ class MXConfig(_Config):
     @property
     def weight_format(self) -> Format:
         """The format that weights are cast to, with the defaults filled in."""
-        return self._format(self.elem_dtype, self.scale_rounding, self.stochastic_casting)
+        return self._format(self.elem_dtype, self.block_size, self.scale_rounding, self.stochastic_casting)
 
     @property
     def activation_format(self) -> Format | None:
@@ -88,12 +90,14 @@ class MXConfig(_Config):
         if self.activation_dtype is None:
             return None
         rule = None if self.scale_rounding in ("stochastic", "search") else self.scale_rounding
-        return self._format(self.activation_dtype, rule, stochastic=False)
+        return self._format(self.activation_dtype, self.weight_format.block_size, rule, stochastic=False)
 
-    def _format(self, elem_dtype: str | torch.dtype, rule: str | None, stochastic: bool) -> Format:
+    def _format(
+        self, elem_dtype: str | torch.dtype, block_size: int | None, rule: str | None, stochastic: bool
+    ) -> Format:
         return block_format(
             elem_dtype,
-            self.block_size,
+            block_size,
             rule,
             stochastic_casting=stochastic,
             round_scales_to_power_of_2=self.round_scales_to_power_of_2,
@@ -150,7 +154,8 @@ def as_config(config: Any, argument: str = "config") -> Any:
     """The MXConfig for a format's name or an element type. Anything else is returned as it is."""
     if not isinstance(config, str | torch.dtype):
         return config
-    element_name(config, argument)  # so that an error names the caller's argument
+    if not is_q5_0(config):
+        element_name(config, argument)  # so that an error names the caller's argument
     return MXConfig(elem_dtype=config)
 
 

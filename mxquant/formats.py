@@ -100,6 +100,9 @@ ELEMENTS = {
     )
 }
 
+# llama.cpp's Q5_0 has 5-bit integers. The lower half of e2m3's codes are the same values, in steps of an eighth.
+_Q5_0_ELEMENT = replace(ELEMENTS["fp6_e2m3"], max_code=0x0F)
+
 
 def element_name(elem_dtype: str | torch.dtype, argument: str = "elem_dtype") -> str:
     """The name of an element type that is given by name, as the matching torch dtype, or by a format that has it."""
@@ -110,12 +113,17 @@ def element_name(elem_dtype: str | torch.dtype, argument: str = "elem_dtype") ->
     return NAMED_FORMATS[elem_dtype].elem_dtype if elem_dtype in NAMED_FORMATS else str(elem_dtype)
 
 
+def is_q5_0(name: Any) -> bool:
+    """Whether this names Q5_0. It is a format for weights, and unlike the other names, implies no element type."""
+    return isinstance(name, str) and name == "q5_0"
+
+
 def named_scale_type(elem_dtype: Any) -> str | None:
     """The scale type that a format's name implies. An element type implies none."""
     return NAMED_FORMATS[elem_dtype].scale_type if isinstance(elem_dtype, str) and elem_dtype in NAMED_FORMATS else None
 
 
-_FLAGS = ("hadamard", "reciprocal", "fbgemm", "interleaved", "rowwise")
+_FLAGS = ("hadamard", "reciprocal", "fbgemm", "interleaved", "rowwise", "q5_0")
 _FIXED = "fixed="  # in a spec, before the fixed tensor scale
 SMALLEST_TENSOR_SCALE = 2.0**-120  # This keeps the elements' multiplier, up to 64 / scale, finite.
 
@@ -142,6 +150,7 @@ class Format:
     interleaved: bool = False  # each block's scale follows it in `qdata`
     rowwise: bool = False  # each row stores its tensor scale, as when experts with their own were joined
     fixed_scale: float | None = None  # a calibrated tensor scale, which a cast uses whatever the values are
+    q5_0: bool = False  # elements stay within 15 eighths, and the tensor scale is a power of two, as GGUF's Q5_0 needs
 
     # The format as text, such as `fp4_e2m1/32/e8m0/even/hadamard`, for op schemas and stored files.
     spec: str = field(init=False, compare=False, repr=False)
@@ -160,6 +169,8 @@ class Format:
             raise ValueError(f"{self.scale_type} scales have no tensor scale that each row could store")
         if self.fixed_scale is not None:
             _check_fixed_scale(self.fixed_scale, self.scale_type)
+        if self.q5_0 and (self.elem_dtype, self.scale_type) != ("fp6_e2m3", "e4m3"):
+            raise ValueError("q5_0 is held as fp6_e2m3 elements under e4m3 scales")
         if self.hadamard and self.row_scaled:
             raise ValueError(f"hadamard needs block scales, not {self.scale_type} scales")
         if self.fbgemm:
@@ -177,7 +188,7 @@ class Format:
 
     @property
     def element(self) -> Element:
-        return ELEMENTS[self.elem_dtype]
+        return _Q5_0_ELEMENT if self.q5_0 else ELEMENTS[self.elem_dtype]
 
     @property
     def row_scaled(self) -> bool:
@@ -217,12 +228,15 @@ NAMED_FORMATS = {
     "nvfp4": Format("fp4_e2m1", 16, "e4m3", "nearest"),
 }
 FORMAT_AND_ELEMENT_NAMES = (*NAMED_FORMATS, *ELEMENTS)
+Q5_0 = Format("fp6_e2m3", 32, "e4m3", "nearest", q5_0=True)
+WEIGHT_FORMAT_NAMES = (*FORMAT_AND_ELEMENT_NAMES, "q5_0")
 
 
 def format_name(format: Format) -> str:
     """The format's name if it has one, however its scales were rounded; or else its `spec`."""
     plain = replace(format, rowwise=False)
-    return next((name for name, named in NAMED_FORMATS.items() if same_encoding(named, plain)), format.spec)
+    names = NAMED_FORMATS | {"q5_0": Q5_0}
+    return next((name for name, named in names.items() if same_encoding(named, plain)), format.spec)
 
 
 def format_title(format: Format) -> str:
@@ -230,6 +244,8 @@ def format_title(format: Format) -> str:
     kind, _, layout = format.elem_dtype.partition("_")
     prefix, usual_block = {"e8m0": ("MX", 32), "e4m3": ("NV", 16)}.get(format.scale_type, ("", format.block_size))
     title = prefix + kind.upper() + ("" if layout in ("", "e2m1", "e2m3", "e4m3") else f" {layout}")
+    if format.q5_0:
+        title, usual_block = "Q5_0", Q5_0.block_size
     blocks = "" if format.block_size == usual_block else f" in blocks of {format.block_size}"
     return title + blocks + (" with a Hadamard rotation" if format.hadamard else "")
 
@@ -258,6 +274,10 @@ def block_format(
     """The format that the public arguments describe, with their defaults filled in. `elem_dtype` may name a format."""
     check_choice("stochastic_casting", stochastic_casting, (False, True))
     check_choice("round_scales_to_power_of_2", round_scales_to_power_of_2, (False, True))
+    if is_q5_0(elem_dtype):
+        options: dict[str, Any] = {"stochastic_casting": stochastic_casting, "hadamard": hadamard}
+        scaled = block_format("nvfp4", Q5_0.block_size if block_size is None else block_size, scale_rounding, **options)
+        return replace(scaled, elem_dtype=Q5_0.elem_dtype, q5_0=True)
     named = named_scale_type(elem_dtype)
     if named == "e8m0" and not round_scales_to_power_of_2:
         element = element_name(elem_dtype)

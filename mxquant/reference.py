@@ -183,7 +183,15 @@ def tensor_scale_for(amax: Tensor, format: AnyFormat) -> Tensor:
     if isinstance(format, Format) and format.fixed_scale is not None:
         return torch.full_like(amax, format.fixed_scale)
     scale = _divide(amax, format.element.max * _E4M3.max).clamp(min=SMALLEST_TENSOR_SCALE)
+    if isinstance(format, Format) and format.q5_0:
+        scale = q5_0_tensor_scale(scale)
     return torch.where(amax > 0, scale, 1.0)
+
+
+def q5_0_tensor_scale(least: Tensor) -> Tensor:
+    """The next power of two. From 2^-12 on, an eighth of any e4m3 scale times it is exact in Q5_0's float16."""
+    exponent, fraction = _split(least.clamp(min=2.0**-12))
+    return _power_of_two(exponent + (fraction > 0))
 
 
 def e4m3_scales(amax: Tensor, tensor_scale: Tensor, format: AnyFormat) -> Tensor:

@@ -30,6 +30,7 @@ MXFP6 = MXConfig(elem_dtype="fp6_e2m3", scale_rounding="search")
 MXFP8 = MXConfig(elem_dtype="fp8_e4m3", scale_rounding="search")
 MXINT8 = MXConfig(elem_dtype="int8", scale_rounding="search")
 NVFP4 = MXConfig(scale_rounding="search", round_scales_to_power_of_2=False)
+Q5_0 = MXConfig(elem_dtype="q5_0")
 # These have the least error for their size: an e4m3 scale fits a block better than a power of two does.
 # MXFP4 has no tensor scale, and so is the only one that reaches exactly 4.25 bits.
 CANDIDATES = (MXFP4, replace(NVFP4, block_size=32), NVFP4, replace(NVFP4, elem_dtype="fp6_e2m3", block_size=32), MXINT8)

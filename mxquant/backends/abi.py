@@ -119,6 +119,7 @@ class BlockRounding(ctypes.Structure):
         (c_void_p, "target feedback costs scales values choices"),
         (c_int64, "outputs"),
         (c_int32, "size candidates element"),
+        (c_float, "largest"),
     )
 
 

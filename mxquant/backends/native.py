@@ -107,7 +107,7 @@ class Kernels:
         first_index: int = 0,
     ) -> None:
         """`reference.cast`, for contiguous `out`."""
-        if out.format.scale_rounding == "search" and not self.supports_scale_search:
+        if out.format.q5_0 or (out.format.scale_rounding == "search" and not self.supports_scale_search):
             return reference.cast(x, out, stochastic, seed, signs, first_index)
         if (dense := dense_record(x)) is None:
             x = x.contiguous()
@@ -186,7 +186,7 @@ class Kernels:
         """`accuracy.gptq.blocks.round_block`, with its arguments."""
         (size, outputs), candidates = arrays[0].shape, len(arrays[3])
         element = _format_record(format.spec).element
-        job = abi.BlockRounding(*map(Tensor.data_ptr, arrays), outputs, size, candidates, element)
+        job = abi.BlockRounding(*map(Tensor.data_ptr, arrays), outputs, size, candidates, element, format.element.max)
         self.check(self.library.mxq_round_block(self.context(arrays[0]), job))
 
     def _fused(self, status: int) -> bool:

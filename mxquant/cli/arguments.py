@@ -11,7 +11,7 @@ from typing import Any
 
 import mxquant
 from mxquant._messages import parse_bytes
-from mxquant.formats import BLOCK_SIZES, FORMAT_AND_ELEMENT_NAMES, SCALE_RULES
+from mxquant.formats import BLOCK_SIZES, FORMAT_AND_ELEMENT_NAMES, SCALE_RULES, WEIGHT_FORMAT_NAMES
 
 _DTYPES = ("float32", "bfloat16", "float16")
 GENERATION_HEAD = "int8"  # Each token reads the whole output head, and 8 bits cost it no visible accuracy.
@@ -60,7 +60,7 @@ def _add_format_arguments(parser: argparse.ArgumentParser, generates: bool = Fal
     )
     group.add_argument(
         "--head",
-        choices=(*FORMAT_AND_ELEMENT_NAMES, "dense"),
+        choices=(*WEIGHT_FORMAT_NAMES, "dense"),
         metavar="TYPE",
         help=f"the element type of the head and embedding, or dense (default: {head}; a budget chooses it)",
     )
@@ -76,14 +76,15 @@ def _add_format_arguments(parser: argparse.ArgumentParser, generates: bool = Fal
     if generates:
         about += " --activation-dtype alone keeps the default weights, unless those are NVFP4."
     group = parser.add_argument_group("format", about, argument_default=argparse.SUPPRESS)
-    names = FORMAT_AND_ELEMENT_NAMES
-    group.add_argument("--elem-dtype", choices=names, metavar="TYPE", help=", ".join(names))
+    group.add_argument("--elem-dtype", choices=WEIGHT_FORMAT_NAMES, metavar="TYPE", help=", ".join(WEIGHT_FORMAT_NAMES))
     group.add_argument("--block-size", type=int, choices=BLOCK_SIZES, help="default: 32, or 16 with --nvfp4")
     group.add_argument("--scale-rounding", choices=SCALE_RULES, help="default: even; search has the least error")
     group.add_argument(
         "--nvfp4", dest="round_scales_to_power_of_2", action="store_false", help="e4m3 scales, not powers of two"
     )
-    group.add_argument("--activation-dtype", choices=names, metavar="TYPE", help="also quantize each layer's input")
+    group.add_argument(
+        "--activation-dtype", choices=FORMAT_AND_ELEMENT_NAMES, metavar="TYPE", help="also quantize each layer's input"
+    )
     group.add_argument("--hadamard", action="store_true", help="store blocks rotated")
 
 

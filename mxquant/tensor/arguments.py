@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxquant._messages import type_name
 from mxquant._torchao import AOBaseConfig, TorchAOBaseTensor
-from mxquant.formats import Format, Packed, block_format, element_name, named_scale_type
+from mxquant.formats import Format, Packed, block_format, element_name, is_q5_0, named_scale_type
 
 SCALE_DTYPES = {"e8m0": torch.float8_e8m0fnu, "e4m3": torch.float8_e4m3fn}
 
@@ -52,6 +52,7 @@ def packed_from_parts(
     assert scale is not None
     e4m3 = scale.dtype == torch.float8_e4m3fn or (scale.dtype == torch.uint8 and tensor_scale is not None)
     format = block_format(elem_dtype, block_size, round_scales_to_power_of_2=not e4m3)
+    format = dataclasses.replace(format, q5_0=False)  # The caller's codes and tensor scale may be any that e2m3 allows.
     if format.scale_type == "e4m3" and not e4m3:  # The format's name asks for them.
         if scale.dtype != torch.uint8:
             raise TypeError(f"scale has dtype {scale.dtype}, but {elem_dtype!r} has torch.float8_e4m3fn scales")
@@ -106,7 +107,8 @@ def requested_cast(
         if block_size is not None or scale_rounding is not None or stochastic_casting or not round_scales_to_power_of_2:
             raise ValueError("a config sets the block size and the rounding itself; put those options in the config")
         return what.weight_format, getattr(what, "stochastic_casting", False), what.activation_format
-    element_name(what, argument)  # so that an error names the caller's argument
+    if not is_q5_0(what):
+        element_name(what, argument)  # so that an error names the caller's argument
     format = block_format(
         what,
         block_size,

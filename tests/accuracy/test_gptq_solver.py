@@ -7,7 +7,7 @@ from mxquant.accuracy.gptq import blocks
 from mxquant.accuracy.gptq import solver as solver_module
 from mxquant.accuracy.gptq.solver import Solver
 from mxquant.accuracy.gptq.statistics import Statistics
-from mxquant.formats import ELEMENTS, Format
+from mxquant.formats import ELEMENTS, Q5_0, Format
 
 NVFP4 = Format("fp4_e2m1", 16, "e4m3", "nearest")
 GRID = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
@@ -58,10 +58,10 @@ def test_refining_lowers_every_rows_loss(backend):
     assert (losses[1] <= losses[0] * 1.0001).all() and losses[1].sum() < 0.98 * losses[0].sum()
 
 
-@pytest.mark.parametrize("name", ELEMENTS)
+@pytest.mark.parametrize("format", [*map(Format, ELEMENTS), Q5_0], ids=lambda format: format.spec)
 @pytest.mark.parametrize(("size", "outputs"), [(16, 37), (256, 3)])
-def test_the_kernel_rounds_a_block_as_torch_does(backend, name, size, outputs):
-    format, target = Format(name, size), torch.randn(size, outputs) * ELEMENTS[name].max / 3
+def test_the_kernel_rounds_a_block_as_torch_does(backend, format, size, outputs):
+    target = torch.randn(size, outputs) * format.element.max / 3
     feedback = (torch.randn(size, size) / size).tril(-1).fill_diagonal_(1)
     arguments = format, target, feedback, torch.rand(size), torch.rand(5, outputs) + 0.5
     results = []
@@ -71,6 +71,7 @@ def test_the_kernel_rounds_a_block_as_torch_does(backend, name, size, outputs):
         with backends.use(each):
             blocks.round_block(*arguments, values, choices)
         assert torch.equal(values[:, 0], target[:, 0]) and choices[0] == 2
+        assert (values[:, 1:].abs() <= format.element.max * arguments[4][choices.long(), range(outputs)][1:]).all()
         results.append((arguments[3] @ (feedback @ (target - values)).square()).sum())
     torch.testing.assert_close(*results, rtol=1e-2, atol=0)  # A near tie may fall either way.
 
@@ -80,7 +81,8 @@ def test_target_is_the_ridge_regression_on_the_dense_outputs(monkeypatch):
     x, weight = correlated(400, 416), torch.randn(8, 416)
     dense = x * 1.1 + torch.randn_like(x)
     solver = Solver(statistics(x, dense), Format())
-    ridge = ((solver_module.DAMPING + solver_module.DAMPING_PER_INPUT) * x.square().sum(0).mean()).sqrt()
+    damping = solver_module.DAMPING + solver_module.DAMPING_PER_INPUT
+    ridge = (solver_module.RIDGE * damping * x.square().sum(0).mean()).sqrt()
     system = torch.cat([x, ridge * torch.eye(416)]).double()
     expected = torch.linalg.lstsq(system, torch.cat([dense @ weight.T, ridge * weight.T]).double()).solution
     torch.testing.assert_close(solver._target(weight), expected[solver.order].float(), atol=1e-3, rtol=0)
@@ -96,6 +98,17 @@ def test_the_scale_serves_the_inputs_that_matter(loud, scale):
     costs, choice = x.square().mean(0), torch.tensor([-1.0])
     blocks.round_block(Format(), weight.T, torch.eye(32), costs, scales[0], torch.zeros(32, 1), choice)
     assert codes.flatten()[int(choice)] == scale
+
+
+@pytest.mark.parametrize("offset", [0, 30])
+def test_a_hessian_from_bfloat16_products_can_be_factored(monkeypatch, offset):
+    """All inputs share a large mean, or else twelve are large and nearly equal."""
+    monkeypatch.setattr("mxquant.accuracy.gptq.statistics.HAS_BFLOAT16_DOT", True)
+    x = torch.randn(128, 1024) * 0.1 + offset * torch.randn(1024)
+    x[:, :12] += 10 * torch.randn(128, 1) * (1 + torch.rand(12))
+    result = statistics(x.bfloat16())
+    result.rows = 1 << 20  # for the least damping
+    assert Solver(result, NVFP4).problem is None
 
 
 def test_one_huge_row_does_not_take_over():

@@ -62,7 +62,7 @@ def file(tmp_path):
 @pytest.mark.parametrize(
     "config",
     [
-        *(MXConfig(elem_dtype=name) for name in ELEMENTS),
+        *(MXConfig(elem_dtype=name) for name in (*ELEMENTS, "q5_0")),
         MXConfig(block_size=256, hadamard=True, activation_dtype="fp8_e4m3"),
         MXConfig(round_scales_to_power_of_2=False, activation_dtype="fp4_e2m1"),
         Float8Config(quantize_activations=True),

@@ -71,7 +71,7 @@ def test_every_family_with_gguf_names_has_a_test(hf, gguf):
 
 def test_the_gguf_package_reads_our_values(gguf, save):
     model = build("Qwen2", None, dtype=torch.bfloat16, num_hidden_layers=1)
-    configs = {"q": MXFP4, "k": NVFP4, "v": INT8, "o": FP6, "down": MXConfig(block_size=256)}
+    configs = {"q": MXFP4, "k": NVFP4, "v": INT8, "o": FP6, "down": MXConfig(block_size=256), "gate": "q5_0"}
     for name, config in configs.items():
         quantize_(model, config, lambda _, fqn, name=name: fqn.endswith(f".{name}_proj"))
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(save(model)).tensors}
@@ -88,6 +88,7 @@ def test_the_gguf_package_reads_our_values(gguf, save):
     assert not tensors
     assert [types[f"self_attn.{name}_proj.weight"] for name in "qkvo"] == ["MXFP4", "NVFP4", "Q8_0", "Q8_0"]
     assert (types["mlp.up_proj.weight"], types["self_attn.q_proj.bias"]) == ("BF16", "F32")
+    assert types["mlp.gate_proj.weight"] == "Q5_0"
 
 
 def test_a_weight_of_several_chunks(hf, save, monkeypatch):
@@ -115,6 +116,39 @@ def test_q8_0_at_the_ends_of_float16(gguf, save):
     untrained = [[2.0**-20, 0.75 * 2.0**-24], [1e-21, 0]]
     assert stored("model.embed_tokens", ends + untrained) == ("Q8_0", [*ends, [2.0**-20, 2.0**-24], [0, 0]])
     assert stored("model.embed_tokens", untrained[:1]) == ("BF16", untrained[:1])
+
+
+@pytest.mark.parametrize("factor", [0, 1e-9, 1e-3, 1, 1e5])
+def test_q5_0_keeps_its_values_at_any_magnitude(hf, gguf, save, factor):
+    model = build("Qwen2", None, num_hidden_layers=1)
+    rows = model.model.layers[0].mlp.up_proj.weight.data
+    rows *= factor * torch.logspace(0, -6, len(rows)).unsqueeze(1)
+    dense = rows.clone()
+    quantize_(model, "q5_0")
+    values = model.model.layers[0].mlp.up_proj.weight.dequantize()
+    assert (values - dense).abs().max() <= max(dense.abs().max() / 15, 2.0**-22)
+    file = save(model)
+    (tensor,) = (t for t in gguf.GGUFReader(file).tensors if t.name == "blk.0.ffn_up.weight")
+    assert tensor.tensor_type.name == "Q5_0"
+    assert torch.equal(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)), values)
+    loaded = hf.load(file).model.layers[0].mlp.up_proj.weight
+    assert loaded.format.q5_0 and torch.equal(loaded.dequantize(), values)
+
+
+def test_q5_0_refuses_scales_beyond_float16(save):
+    model = build("Qwen2", None, num_hidden_layers=1)
+    model.model.layers[0].mlp.up_proj.weight.data[0, 0] = 1e7
+    quantize_(model, "q5_0")
+    with pytest.raises(ValueError, match=r"up_proj.*float16 cannot hold its scales"):
+        save(model)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3_5Moe"])
+def test_q5_0_loads_back_packed(hf, save, family):
+    model = build(family, "q5_0", "q5_0")
+    wanted, found = packed(model), packed(hf.load(save(model)))
+    assert found.keys() == wanted.keys()
+    assert all(torch.equal(found[name].dequantize(), weight.dequantize()) for name, weight in wanted.items())
 
 
 def assert_same_weights(loaded, model):
@@ -223,8 +257,9 @@ def test_other_quantized_types(hf, gguf, parts, stored, edited):
     assert len(packed(model)) == 8
     wanted = hf.load(stored).model.embed_tokens.weight.dequantize() * 1.1
     torch.testing.assert_close(model.model.embed_tokens.weight.data, wanted, atol=3e-3, rtol=0)
-    with pytest.raises(ValueError, match="it is quantized as Q4_0"):
-        hf.load(requantize(gguf.GGMLQuantizationType.Q4_0))
+    for name in "Q4_0", "Q5_0":
+        with pytest.raises(ValueError, match=f"it is quantized as {name}"):
+            hf.load(requantize(gguf.GGMLQuantizationType[name]))
     model = hf.load(requantize(gguf.GGMLQuantizationType.F16), INT8)
     assert model.dtype == torch.float16 and {weight.elem_dtype for weight in packed(model).values()} == {"int8"}
 

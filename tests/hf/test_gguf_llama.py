@@ -74,6 +74,11 @@ def test_a_mixture_of_types(opened, family):
     assert_agree(opened, model)
 
 
+@pytest.mark.parametrize("family", ["Llama", "Qwen3_5Moe"])
+def test_q5_0(opened, family):
+    assert_agree(opened, build(family, "q5_0", head="q5_0"))
+
+
 def test_a_tensor_scale_for_each_expert(hf, opened, tmp_path):
     model = build("Mixtral", NVFP4)
     for layer in model.model.layers:

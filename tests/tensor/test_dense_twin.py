@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from mxquant import MXTensor
-from mxquant.formats import ELEMENTS, Format
+from mxquant.formats import ELEMENTS, Q5_0, Format
 from mxquant.tensor import cast
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no packed form")
 
 FORMATS = st.one_of(
     st.builds(Format, st.sampled_from(list(ELEMENTS)), st.sampled_from([16, 32]), hadamard=st.booleans()),
+    st.just(Q5_0),
     st.sampled_from([Format("fp4_e2m1", 16, "e4m3", "nearest", hadamard) for hadamard in (False, True)]),
     st.just(Format("fp4_e2m1", 16, "e4m3", "nearest", rowwise=True)),
     st.sampled_from([Format("fp8_e4m3", 32, scales, "nearest") for scales in ("row", "tensor")]),

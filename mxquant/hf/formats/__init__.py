@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mxquant.accuracy.budget import CANDIDATES, MXFP4, MXFP6, MXFP8, MXINT8, NVFP4
+from mxquant.accuracy.budget import CANDIDATES, MXFP4, MXFP6, MXFP8, MXINT8, NVFP4, Q5_0
 from mxquant.checkpoint import manifest
 from mxquant.config import MXConfig
 from mxquant.formats import check_choice
@@ -51,8 +51,8 @@ FORMATS = {
         gguf.read,
         gguf.write,
         suffix=gguf.SUFFIX,
-        layer_configs=(MXFP4, NVFP4, MXINT8),
-        head_configs=(MXFP4, MXINT8),
+        layer_configs=(MXFP4, NVFP4, Q5_0, MXINT8),
+        head_configs=(MXFP4, Q5_0, MXINT8),
         stored_bytes=gguf.stored_bytes,
     ),
     "compressed-tensors": CheckpointFormat(

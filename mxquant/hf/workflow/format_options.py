@@ -12,7 +12,7 @@ from torch import Tensor
 from mxquant._torchao import FqnToConfig
 from mxquant.accuracy import budget
 from mxquant.config import MXConfig, as_config
-from mxquant.formats import FORMAT_AND_ELEMENT_NAMES, check_choice
+from mxquant.formats import WEIGHT_FORMAT_NAMES, check_choice
 from mxquant.hf.formats import FORMATS, CheckpointFormat
 from mxquant.hf.workflow import encoders
 from mxquant.quantize import FilterFn, Target, has_packable_dtypes, plan
@@ -33,7 +33,7 @@ class FormatOptions:
     ) -> None:
         self.config = MXConfig() if config is None else as_config(config)
         Rules(self.config)  # This raises for anything but a config or a recipe.
-        check_choice("head", head, (None, "dense", *FORMAT_AND_ELEMENT_NAMES))
+        check_choice("head", head, (None, "dense", *WEIGHT_FORMAT_NAMES))
         self.format, self._bits, self._max_bytes, self._head = format, bits, max_bytes, head
         self._skip = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
         if not all(isinstance(pattern, str) for pattern in self._skip):

@@ -146,8 +146,8 @@ def _dtype(blobs: Iterable[Blob], own: dict[str, Any]) -> torch.dtype:
 
 
 def _is_packed(blob: Blob) -> bool:
-    """Whether we have a format for this tensor. For Q8_0, the scales of its first row decide."""
-    if blob.type == Type.Q8_0:
+    """Whether we have a format for this tensor. For Q5_0 and Q8_0, the scales of its first row decide."""
+    if blob.type in (Type.Q5_0, Type.Q8_0):
         return blocks.decode(blob.read(first_row=True), blob.type) is not None
     return blob.type in blocks.PACKED
 

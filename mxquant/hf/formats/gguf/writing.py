@@ -30,6 +30,7 @@ from mxquant.tensor import MXTensor
 _FILE_TYPES = {
     Type.MXFP4: gguf.LlamaFileType.MOSTLY_MXFP4_MOE,
     Type.NVFP4: gguf.LlamaFileType.MOSTLY_NVFP4,
+    Type.Q5_0: gguf.LlamaFileType.MOSTLY_Q5_0,
     Type.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
 }
 _EMBED_TOKENS, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
