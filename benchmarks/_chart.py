@@ -1,40 +1,34 @@
 """The README's chart of decoding.py's results."""
 
-import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from _timing import machine
+from _decoders import INT8, Row
+from _timing import machine, rounded
 
-CASES = ("decoding after 16", "decoding after 512", "decoding after 2048", "prompt of 512")
+COLORS = {"mxquant": "#d9480f", INT8: "#ffa94d", "ik_llama.cpp": "#6c757d"}
 
 
-def draw(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
-    """`results` has the rates by case, model and contender. Each panel has a group of bars for each model."""
-    colors = {"mxquant": "#d9480f", "int8 activations": "#ffa94d", "ik_llama.cpp": "#6c757d"}
+def draw(decoding: list[Row], prompts: list[Row], path: Path) -> None:
+    """There is a panel for each context and for the longest prompt, with a group of bars for each model."""
+    panels, longest = {}, max(row["Prompt"] for row in prompts)
+    for row in decoding:
+        panels.setdefault(f"Decoding after {row['Context']:,} tokens", []).append(row)
+    panels[f"A prompt of {longest} tokens"] = [row for row in prompts if row["Prompt"] == longest]
     figure, axes = plt.subplots(2, 2, figsize=(10, 6), layout="constrained")
-    for axis, title in zip(axes.flat, CASES, strict=True):
-        int8 = results.get(f"{title}, int8 activations", {})
-        cases = {
-            re.sub("-instruct", "", model, flags=re.I): {"mxquant": rates["mxquant"]}
-            | ({"int8 activations": int8[model]["mxquant"]} if int8 else {})
-            | {name: rate for name, rate in rates.items() if "llama" in name}
-            for model, rates in results[title].items()
-        }
-        names = list(next(iter(cases.values())))
+    for axis, (title, rows) in zip(axes.flat, panels.items(), strict=True):
+        names = [name for name, cell in rows[0].items() if isinstance(cell, float)]
         height = 0.8 / len(names)
         for index, name in enumerate(names):
-            places = [case + (index + 0.5) * height - 0.4 for case in range(len(cases))]
-            values = [bars[name] for bars in cases.values()]
-            bars = axis.barh(places, values, height, color=colors.get(name, "#adb5bd"), label=name)
-            axis.bar_label(bars, fmt=lambda value: f"{value:.{0 if value >= 100 else 1}f}", padding=3, fontsize=8)
-        if len(names) > 1:
-            axis.legend(frameon=False, fontsize=8, loc="lower right")
-        axis.set_yticks(range(len(cases)), list(cases))
-        axis.set_title(f"{title.capitalize()} tokens", loc="left", fontsize=10, fontweight="bold")
+            places = [group + (index + 0.5) * height - 0.4 for group in range(len(rows))]
+            bars = axis.barh(places, [row[name] for row in rows], height, color=COLORS.get(name, "#adb5bd"), label=name)
+            axis.bar_label(bars, fmt=rounded, padding=3, fontsize=8)
+        axis.set_yticks(range(len(rows)), [row["Model"] for row in rows])
+        axis.set_title(title, loc="left", fontsize=10, fontweight="bold")
         axis.invert_yaxis()
         axis.margins(x=0.12)
         axis.set_xticks([])
         axis.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.legend(handles=axis.containers, frameon=False, fontsize=9, ncols=4, loc="outside upper center")
     figure.supxlabel(f"Tokens a second on the same MXFP4 bytes. {machine()}", fontsize=9, color="#495057")
     figure.savefig(path, dpi=110)

@@ -31,18 +31,42 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int = 9, second
 def machine() -> str:
     from mxquant import backends
 
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    info = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
+    name = model[1] if (model := re.search(r"model name\s*: (.*)", info)) else platform.processor()
+    if re.search(r"AuthenticAMD\s+cpu family\s*: 26\n", info):  # A virtual machine may say only "AMD EPYC".
+        name += " (Zen 5)"
     return (
-        f"{model[1] if model else platform.processor()}, {torch.get_num_threads()} threads, "
+        f"{name}, {torch.get_num_threads()} threads, "
         f"{backends.default_cpu_backend().name} kernels, torch {torch.__version__}"
     )
 
 
-def print_table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> None:
-    """Markdown, with three significant digits. Rows appear as they are measured."""
+def quiet_transformers() -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def rounded(cell: object) -> str:
+    """A float keeps three significant digits."""
+    return f"{float(f'{cell:.3g}'):g}" if isinstance(cell, float) else str(cell)
+
+
+def milliseconds(*seconds: float) -> str:
+    return "/".join(rounded(1e3 * each) for each in seconds)
+
+
+def print_table(header: Iterable[object], rows: Iterable[Iterable[object]], name: str | None = None) -> None:
+    """Markdown. Rows appear as they are measured. run.py puts a table that has a name into the manual."""
     header = [str(title) for title in header]
-    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    print(f"\n<!-- table: {name} -->" if name else "")
+    print(f"|{'|'.join(header)}|\n|{'---|' * len(header)}")
     for row in rows:
-        cells = [f"{float(f'{cell:.3g}'):g}" if isinstance(cell, float) else str(cell) for cell in row]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(f"|{'|'.join(map(rounded, row))}|", flush=True)
+
+
+def print_rows(name: str, rows: list[dict[str, object]]) -> None:
+    """`print_table` for rows that hold their cells by the titles of their columns."""
+    if rows:
+        print_table(rows[0], (row.values() for row in rows), name)

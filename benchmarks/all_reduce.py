@@ -83,7 +83,7 @@ def measure(args: argparse.Namespace) -> None:
         rows = (
             [name, seconds * 1e3, times["torch, float32"] / seconds, errors[name]] for name, seconds in times.items()
         )
-        print_table(["All-reduce", "ms", "Speed-up", "Relative error"], rows)
+        print_table(["All-reduce", "ms", "Speed-up over float32", "Relative error"], rows, "all_reduce")
 
 
 def main() -> int:

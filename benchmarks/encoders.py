@@ -5,10 +5,8 @@ photograph, or Whisper's logits for 64 tokens over synthetic sound. The models a
 The script fails if an embedding of all-MiniLM-L6-v2 has a cosine under 0.995 to the dense one.
 """
 
-import argparse
 import pydoc_data.topics
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import matplotlib.cbook
@@ -16,7 +14,7 @@ import matplotlib.image
 import torch
 import torch.nn.functional as F
 import transformers
-from _timing import print_table
+from _timing import print_table, quiet_transformers
 from models import CASES, audio
 from torch import Tensor
 
@@ -52,34 +50,20 @@ def outputs(model: Any, inputs: dict[str, Tensor]) -> Tensor:
     return (output.last_hidden_state * inputs["attention_mask"][..., None]).sum(1)
 
 
-def measure(keys: list[str], configs: list[str | None], cosines: dict[Any, float]) -> Iterator[list[object]]:
-    for key in keys:
-        torch.manual_seed(0)
-        name = CASES[key].name
-        dense, inputs = hf.load(name, dtype="float32"), INPUTS[key](name)
-        exact = outputs(dense, inputs)
-        for config in configs:
-            model = hf.quantize(name, config, dtype="float32")
-            rounded = outputs(model, inputs)
-            cosine = cosines[key, config] = float(F.cosine_similarity(rounded, exact).min())
-            kl = F.kl_div(rounded.log_softmax(-1), exact.log_softmax(-1), reduction="batchmean", log_target=True)
-            same = (rounded.argmax(-1) == exact.argmax(-1)).float().mean()
-            scores = ["", ""] if key == "minilm" else [f"{kl:.4f}", f"{same:.0%}"]
-            sizes = [f"{model_bytes(each) / 1e6:.0f}" for each in (dense, model)]
-            yield [name.partition("/")[2], config or "default", *sizes, f"{cosine:.4f}", *scores]
+def measure(key: str) -> list[str]:
+    torch.manual_seed(0)
+    name = CASES[key].name
+    models, inputs = (hf.load(name, dtype="float32"), hf.quantize(name, dtype="float32")), INPUTS[key](name)
+    exact, rounded = (outputs(model, inputs) for model in models)
+    cosine = F.cosine_similarity(rounded, exact).min()
+    if key == "minilm" and cosine < LEAST_COSINE:
+        raise SystemExit(f"all-MiniLM-L6-v2 has a cosine of {cosine:.4f}, under {LEAST_COSINE}")
+    kl = F.kl_div(rounded.log_softmax(-1), exact.log_softmax(-1), reduction="batchmean", log_target=True)
+    sizes = [f"{model_bytes(model) / 1e6:.0f} MB" for model in models]
+    return [name.partition("/")[2], *sizes, f"{cosine:.4f}", "no logits" if key == "minilm" else f"{kl:.4f}"]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(INPUTS), help=f"any of {', '.join(INPUTS)}")
-    parser.add_argument("--beside", action="append", default=[], metavar="FORMAT", help="also measure a named format")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.models) - set(INPUTS):
-        parser.error(f"unknown model {unknown.pop()!r}; use any of {', '.join(INPUTS)}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    cosines: dict[Any, float] = {}
-    header = ["Model", "Format", "float32, MB", "Packed, MB", "Least cosine", "KL", "Same top choice"]
-    print_table(header, measure(arguments.models, [None, *arguments.beside], cosines))
-    if cosines.get(("minilm", None), 1) < LEAST_COSINE:
-        raise SystemExit(f"all-MiniLM-L6-v2 falls below a cosine of {LEAST_COSINE}")
+    quiet_transformers()
+    header = ["Model", "float32", "Packed", "Lowest cosine similarity to the dense output", "KL divergence"]
+    print_table(header, map(measure, INPUTS), "encoders")

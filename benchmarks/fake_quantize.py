@@ -1,6 +1,5 @@
 """`fake_quantize` with custom formats, beside `clone()`, gfloat and torchao: python benchmarks/fake_quantize.py"""
 
-import argparse
 import functools
 
 import gfloat
@@ -17,10 +16,7 @@ CASES = {
     "e2m1, blocks of 32": (MXFP4, -1),
     "e2m1, blocks of 32, axis=0": (MXFP4, 0),
     "int4, blocks of 8": (CustomFormat("int4", 8), -1),
-    "int4, blocks of 2": (CustomFormat("int4", 2), -1),
-    "e3m1, blocks of 24, float16 scales": (CustomFormat("e3m1", 24, "float16"), -1),
     "int8, whole rows, float32 scales": (CustomFormat("int8", None, "float32"), -1),
-    "int8, whole columns, float32 scales": (CustomFormat("int8", None, "float32"), 0),
     "e2m1, 16 x 16 tiles, e4m3 scales": (CustomFormat("e2m1", (16, 16), "e4m3"), -1),
     "e2m1, blocks of 32, stochastic": (CustomFormat("e2m1", rounding="stochastic"), -1),
     "e2m1, blocks of 16, searched e4m3 scales": (CustomFormat("e2m1", 16, "e4m3", "search"), -1),
@@ -46,24 +42,20 @@ def measure(x: torch.Tensor) -> dict[str, float]:
     for name, peer in PEERS.items():
         assert torch.equal(peer(x[:64]), fake_quantize(x[:64], MXFP4)), f"{name} gives other values"
     ours = {name: functools.partial(fake_quantize, x, format, axis=axis) for name, (format, axis) in CASES.items()}
-    copies = {"clone()": x.clone, "copy_ into used memory": functools.partial(x.clone().copy_, x)}
-    return race(copies | ours, 7)
+    copies = {"`clone()`": x.clone, "`copy_` into used memory": functools.partial(x.clone().copy_, x)}
+    return race(copies | ours)
 
 
-def main(size: int) -> None:
+def main(size: int = 4096) -> None:
     inputs = [torch.randn(size, size, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     results = [measure(x) for x in inputs]
     # The peers come last: the memory that they free stays with malloc, and would spare later calls their page faults.
     for x, times in zip(inputs, results, strict=True):
         times |= race({name: functools.partial(peer, x) for name, peer in PEERS.items()}, 1)
-    print_table(
-        [f"{size} x {size}", "float32, ms", "over clone()", "bfloat16, ms", "over clone()"],
-        ([name, *(x for t in results for x in (1e3 * t[name], t[name] / t["clone()"]))] for name in results[0]),
-    )
+    rows = ([name, *(1e3 * times[name] for times in results)] for name in results[0])
+    print_table(["Milliseconds", "float32", "bfloat16"], rows, "fake_quantize")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=4096)
     print(machine())
-    main(parser.parse_args().size)
+    main()

@@ -8,18 +8,17 @@ For each format, one short adapter is trained on the first half of the text. Eac
 import argparse
 import copy
 import dataclasses
-import time
-import warnings
 from pathlib import Path
 
 import peft
 import torch
 import transformers
+from _timing import print_table, quiet_transformers
 
 from mxquant import MXConfig, hf
 from mxquant.config import quantize_weight
 
-CONFIGS = {"mxfp4": MXConfig(), "nvfp4": MXConfig(round_scales_to_power_of_2=False)}
+CONFIGS = {"MXFP4": MXConfig(), "NVFP4": MXConfig(round_scales_to_power_of_2=False)}
 WINDOW = 128
 
 
@@ -55,48 +54,49 @@ def merges(config):
     stochastic = dataclasses.replace(config, stochastic_casting=True, scale_rounding=rule)
     return {
         "no adapter": lambda model: model.unload(),
-        "nearest": lambda model: cast_again(model, config),
-        "stochastic": lambda model: cast_again(model, stochastic),
-        "`merge_and_unload`": lambda model: model.merge_and_unload(),
+        "unmerged": lambda model: model,
+        "add, and round to nearest": lambda model: cast_again(model, config),
+        "add, and round stochastically": lambda model: cast_again(model, stochastic),
+        "**`merge_and_unload`**": lambda model: model.merge_and_unload(),
     }
 
 
 @torch.no_grad()
-def compare(name, tuned, ids):
-    expected = tuned(ids, labels=ids)
-    print(f"| {name} | unmerged | {expected.loss.exp():.2f} | 100% | 0 | |")
-    base_loss = None
-    for label, merge in merges(CONFIGS[name]).items():
-        model, start = copy.deepcopy(tuned), time.process_time()
-        model, seconds = merge(model), time.process_time() - start
-        output = model(ids, labels=ids)
+def compare(config, tuned, ids):
+    """For each merge: the perplexity, the share of the adapter's gain that it keeps, and its KL from unmerged."""
+    expected, base_loss, cells = tuned(ids, labels=ids), None, {}
+    log_p = expected.logits.flatten(0, 1).log_softmax(-1)
+    for label, merge in merges(config).items():
+        output = merge(copy.deepcopy(tuned))(ids, labels=ids)
         base_loss = base_loss or output.loss
         kept = (base_loss - output.loss) / (base_loss - expected.loss)
-        log_p, log_q = (each.logits.flatten(0, 1).log_softmax(-1) for each in (expected, output))
+        log_q = output.logits.flatten(0, 1).log_softmax(-1)
         kl = torch.nn.functional.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
-        print(f"| | {label} | {output.loss.exp():.2f} | {kept:.0%} | {kl:.3f} | {seconds:.1f} |", flush=True)
+        cells[label] = [f"{output.loss.exp():.2f}", f"{kept:.0%}", f"{kl:.3f}"]
+    return cells
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", required=True, help="a file of prose")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--formats", nargs="+", choices=CONFIGS, default=list(CONFIGS))
     parser.add_argument("--steps", type=int, default=30, help=f"of {WINDOW} tokens each")
     parser.add_argument("--rate", type=float, default=1e-3, help="the learning rate")
     parser.add_argument("--windows", type=int, default=12, help=f"of {WINDOW} tokens, to score")
     args = parser.parse_args()
 
-    transformers.utils.logging.disable_progress_bar()
-    warnings.filterwarnings("always", "merging into")
+    quiet_transformers()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     ids = tokenizer(Path(args.text).read_text("utf-8"), return_tensors="pt", verbose=False).input_ids[0]
     first, second = ids.chunk(2)
     seen, unseen = spread_windows(first, args.steps), spread_windows(second, args.windows)
-    print(f"{args.model}, float32, torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    print("| Format | Merge | Perplexity | Gain kept | KL from unmerged | CPU seconds |\n|---|---|---|---|---|---|")
-    for name in args.formats:
-        compare(name, train(hf.load(args.model, CONFIGS[name], dtype=torch.float32), seen, args.rate), unseen)
+    header, rows = ["Merge"], {}
+    for name, config in CONFIGS.items():
+        header += [f"{name}: perplexity", "Gain kept", "KL"]
+        tuned = train(hf.load(args.model, config, dtype=torch.float32), seen, args.rate)
+        for label, cells in compare(config, tuned, unseen).items():
+            rows.setdefault(label, [label]).extend(cells)
+    print_table(header, rows.values(), "merging")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Whole models through `quantize_` alone, beside dense ones: python benchmarks/models.py [bert] [minilm] [vit] ...
 
-Each model runs on one input and on a batch. A cell gives the speed over dense float32, and then the relative error of
-the output. Every linear layer and convolution is packed, unless it is tied to an embedding or packing would enlarge it.
-torch's dynamic int8 covers linear layers only. The models are downloaded from the Hugging Face Hub.
+A cell gives the speed over dense float32, and then the relative error of the output. Every linear layer and convolution
+is packed, unless it is tied to an embedding or packing would enlarge it. torch's dynamic int8 covers linear layers
+only. The models are downloaded from the Hugging Face Hub.
 """
 
 import argparse
@@ -10,17 +10,16 @@ import copy
 import functools
 import pydoc_data.topics
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 import transformers
-from _timing import machine, print_table, race
+from _timing import machine, print_table, quiet_transformers, race
 from torch import Tensor, nn
 
 from mxquant import MXConfig, quantize_
-from mxquant.quantize import model_bytes
 
 CONFIGS = {
     "MXINT8": MXConfig(elem_dtype="int8"),
@@ -58,16 +57,15 @@ def audio(name: str, count: int) -> dict[str, Tensor]:
 class Case(NamedTuple):
     name: str
     inputs: Callable[[str, int], dict[str, Tensor]]
-    batch: int
     loader: Any = transformers.AutoModel
 
 
 CASES = {
-    "bert": Case("google-bert/bert-base-uncased", text, 8),
-    "minilm": Case("sentence-transformers/all-MiniLM-L6-v2", text, 8),
-    "vit": Case("google/vit-base-patch16-224", images, 4, transformers.AutoModelForImageClassification),
-    "whisper": Case("openai/whisper-tiny", audio, 2),
-    "resnet": Case("microsoft/resnet-50", images, 8, transformers.AutoModelForImageClassification),
+    "bert": Case("google-bert/bert-base-uncased", text),
+    "minilm": Case("sentence-transformers/all-MiniLM-L6-v2", text),
+    "vit": Case("google/vit-base-patch16-224", images, transformers.AutoModelForImageClassification),
+    "whisper": Case("openai/whisper-tiny", audio),
+    "resnet": Case("microsoft/resnet-50", images, transformers.AutoModelForImageClassification),
 }
 
 
@@ -87,36 +85,27 @@ def output(model: Any, inputs: dict[str, Tensor]) -> Tensor:
     return model(**{name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()})[0]
 
 
-def measure(keys: list[str], rounds: int, sizes: list[list[object]]) -> Iterator[list[object]]:
-    """Yield two rows of speeds and errors for each model, and add a row to `sizes`."""
-    for key in keys:
-        case = CASES[key]
-        models = contenders(case.loader.from_pretrained(case.name, dtype=torch.float32).eval())
-        title, size = case.name.partition("/")[2], model_bytes(models["float32"])
-        sizes.append([title, size / 1e6, *(model_bytes(models[name]) / size for name in CONFIGS)])
-        for count in 1, case.batch:
-            torch.manual_seed(0)
-            inputs = case.inputs(case.name, count)
-            runs = {name: functools.partial(output, model, inputs) for name, model in models.items()}
-            with torch.inference_mode():
-                outputs = {name: run().float() for name, run in runs.items()}
-                times = race(runs, rounds)
-            exact, seconds = outputs.pop("float32"), times["float32"]
-            errors = {name: float((y - exact).norm() / exact.norm()) for name, y in outputs.items()}
-            yield [title, count, seconds * 1e3, *(f"{seconds / times[n]:.2f} ({e:.2g})" for n, e in errors.items())]
+def measure(case: Case, batch: int) -> list[object]:
+    models = contenders(case.loader.from_pretrained(case.name, dtype=torch.float32).eval())
+    torch.manual_seed(0)
+    inputs = case.inputs(case.name, batch)
+    runs = {name: functools.partial(output, model, inputs) for name, model in models.items()}
+    with torch.inference_mode():
+        outputs = {name: run().float() for name, run in runs.items()}
+        times = race(runs)
+    exact, seconds = outputs.pop("float32"), times["float32"]
+    errors = {name: float((y - exact).norm() / exact.norm()) for name, y in outputs.items()}
+    return [case.name.partition("/")[2], *(f"{seconds / times[name]:.2f} ({e:.2g})" for name, e in errors.items())]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--rounds", type=int, default=5, help="how many turns each contender gets")
+    parser.add_argument("--batch", type=int, default=1, choices=range(1, 9), help="the number of inputs")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(CASES):
         parser.error(f"unknown model {unknown.pop()!r}; use any of {', '.join(CASES)}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    quiet_transformers()
     print(machine())
-    sizes: list[list[object]] = []
-    header = ["Speed over float32 (error)", "Batch", "float32, ms", "bfloat16", DYNAMIC, *CONFIGS]
-    print_table(header, measure(arguments.models, arguments.rounds, sizes))
-    print_table(["Size over float32", "float32, MB", *CONFIGS], sizes)
+    rows = (measure(CASES[key], arguments.batch) for key in arguments.models)
+    print_table(["Model", "bfloat16", DYNAMIC, *CONFIGS], rows, "models")

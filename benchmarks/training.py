@@ -1,7 +1,7 @@
-"""Trains a small byte-level GPT on a text file, in float32 and by each training recipe, and times a step of each.
+"""Trains a small byte-level GPT in float32 and by each training recipe.
 
-    python benchmarks/training.py --text FILE                  # validation losses over three seeds, then step times
-    python benchmarks/training.py --text FILE --seeds 0        # step times only
+    python benchmarks/training.py                              # the time of a step, on random bytes
+    python benchmarks/training.py --text FILE                  # validation losses over three seeds
     python benchmarks/training.py --text FILE --only NVFP4     # float32, and one recipe with its variants
 
 The last tenth of the file is held out. Runs with the same seed start from the same weights and see the same batches.
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from _timing import machine, print_table, race
+from _timing import machine, print_rows, print_table, race
 from torch import Tensor, nn
 
 from mxquant import MXTrainingConfig, NVFP4TrainingConfig, quantize_
@@ -99,13 +99,11 @@ def final_loss(config: Config, seed: int, text: Tensor, held_out: Tensor, args: 
         return sum(model(batch).item() * len(batch) for batch in windows.split(args.batch)) / len(windows)
 
 
-def variants(args: argparse.Namespace) -> dict[str, Config]:
-    return {name: config for name, config in VARIANTS.items() if config is None or name.startswith(args.only)}
-
-
 def loss_rows(text: Tensor, held_out: Tensor, args: argparse.Namespace) -> Iterator[list[str]]:
     baseline: list[float] = []
-    for name, config in variants(args).items():
+    for name, config in VARIANTS.items():
+        if config is not None and not name.startswith(args.only):
+            continue
         losses = [final_loss(config, seed, text, held_out, args) for seed in range(args.seeds)]
         baseline = baseline or losses
         gaps = [loss / dense - 1 for loss, dense in zip(losses, baseline, strict=True)]
@@ -113,9 +111,16 @@ def loss_rows(text: Tensor, held_out: Tensor, args: argparse.Namespace) -> Itera
         yield [name, *(f"{loss:.4f}" for loss in losses), f"{statistics.mean(gaps):+.2%}", spread]
 
 
+def step_times(width: int, args: argparse.Namespace) -> dict[str, object]:
+    text, sized = torch.randint(256, (1 << 16,)), argparse.Namespace(**vars(args) | {"width": width})
+    steps = {name: trainer(VARIANTS[name], 0, text, sized)[1] for name in ("float32", "MXFP4", "NVFP4")}
+    times = race(steps, seconds=0.1)
+    return {"Milliseconds per step": f"Width {width}"} | {name: 1e3 * seconds for name, seconds in times.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--text", type=Path)
     for name, default in dict(seeds=3, steps=1000, width=128, layers=2, context=64, batch=16, lr=3e-3).items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
     parser.add_argument("--only", choices=["MXFP4", "NVFP4"], default="", help="default: both recipes")
@@ -124,20 +129,17 @@ def main() -> None:
     args = parser.parse_args()
     if args.width % HEAD_WIDTH:
         parser.error(f"--width must be a multiple of {HEAD_WIDTH}")
+    torch.set_num_threads(args.threads)
+    print(machine())
+    if args.text is None:
+        return print_rows("training", [step_times(width, args) for width in (args.width, 4 * args.width)])
     if not args.text.is_file() or args.text.stat().st_size < 10 * (args.context + 1):
         parser.error(f"--text must be a file of at least {10 * (args.context + 1)} bytes")
-    torch.set_num_threads(args.threads)
     data = torch.frombuffer(bytearray(args.text.read_bytes()), dtype=torch.uint8).long()
     text, held_out = data.tensor_split([-(len(data) // 10)])
-
-    size = sum(p.numel() for p in GPT(args.width, args.layers, args.context).parameters())
-    print(f"{machine()}\n{size:,} parameters, {args.batch * args.context} bytes a step")
-    if args.seeds:
-        seeds = [f"seed {seed}" for seed in range(args.seeds)]
-        header = ["Validation loss, nats a byte", *seeds, "mean over float32", "range over seeds"]
-        print_table(header, loss_rows(text, held_out, args))
-    times = race({name: trainer(config, 0, text, args)[1] for name, config in variants(args).items()}, seconds=0.1)
-    print_table(["Step", "ms", "over float32"], ([name, 1e3 * t, t / times["float32"]] for name, t in times.items()))
+    seeds = [f"seed {seed}" for seed in range(args.seeds)]
+    header = ["Validation loss, nats a byte", *seeds, "mean over float32", "range over seeds"]
+    print_table(header, loss_rows(text, held_out, args))
 
 
 if __name__ == "__main__":

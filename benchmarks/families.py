@@ -1,27 +1,28 @@
-"""Writes packed models with random weights, at the published shapes of each family's smallest model.
+"""Each family's smallest model, with random weights, in turns with llama.cpp on the same bytes.
 
-    python benchmarks/random_models.py FOLDER NAME... [--layers N]
+    python benchmarks/families.py [NAME ...] --llama-bench llama.cpp/build/bin/llama-bench
 
-FOLDER/NAME gets a tokenizer, the checkpoints that decoding.py times, and the same bytes as a GGUF file. The layers are
-MXFP4, and the head and the embedding MXINT8. Their codes are drawn directly, so no dense model is ever in memory.
-A model takes three times its packed size on disk. To time one:
-
-    python benchmarks/decoding.py --files FOLDER FOLDER/NAME --parts prompts decoding --llama-bench PATH
+The layers are MXFP4, and the head and the embedding MXINT8. Their codes are drawn directly, so no dense model is ever
+in memory. Rates are in tokens a second.
 """
 
 import argparse
 import copy
 import math
+import tempfile
 from pathlib import Path
 
+import accelerate
 import tokenizers
 import torch
 import transformers
+from _decoders import Comparison, pack_head_
+from _llama import LlamaBench
+from _timing import machine, print_rows, quiet_transformers
 
-from mxquant import MXConfig, MXTensor, hf, quantize_
+from mxquant import MXTensor, quantize_
 from mxquant.tensor import wrap
 
-VARIANTS = {"mxfp4": MXConfig(), "mxfp4-int8-activations": MXConfig(activation_dtype="int8")}
 SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "vocab_size"),
@@ -58,8 +59,10 @@ MODELS = {
         (1024, 3584, 24, 8, 2, 248320),
         {"linear_num_value_heads": 16, "tie_word_embeddings": True},
     ),
-    "Qwen3.5-35B-A3B": ("Qwen3_5Moe", (2048, 512, 40, 16, 2, 248320), {}),  # 19 GB, unless --layers cuts it
+    "Qwen3.5-35B-A3B-4layers": ("Qwen3_5Moe", (2048, 512, 4, 16, 2, 248320), {}),  # All 40 layers would take 19 GB.
 }
+# A prompt is timed for the models whose layers differ most from Llama's.
+PROMPTED = ("gemma-4-E2B", "Qwen3.5-0.8B", "Qwen3.5-35B-A3B-4layers")
 
 
 def random_like(weight):
@@ -77,23 +80,21 @@ def random_like(weight):
     return torch.full(weight.shape, 0.1 if len(weight) > 1 else 1.0)
 
 
-def random_model(name, config, layers=None):
+def random_model(name):
     prefix, sizes, others = MODELS[name]
     settings = dict(zip(SIZES, sizes, strict=True), bos_token_id=0, eos_token_id=0, **copy.deepcopy(others))
-    if layers:
-        settings["num_hidden_layers"] = layers
     model_class = getattr(transformers, f"{prefix}ForCausalLM")
-    with torch.device("meta"):
+    with accelerate.init_empty_weights():
         model = model_class._from_config(model_class.config_class(**settings), dtype=torch.float32)
-    quantize_(model, config)
-    quantize_(model, MXConfig(elem_dtype="int8"), lambda _, fqn: fqn.endswith(("lm_head", "embed_tokens")))
+    model.tie_weights()
+    quantize_(pack_head_(model), "mxfp4")
     if hasattr(model.model, "embed_tokens_per_layer"):  # It is half of the model, and a token reads one row of it.
-        quantize_(model, MXConfig(), lambda _, fqn: fqn.endswith("embed_tokens_per_layer"))
+        quantize_(model, "mxfp4", lambda _, fqn: fqn.endswith("embed_tokens_per_layer"))
     torch.manual_seed(0)
     state = {name: random_like(tensor) for name, tensor in model.state_dict().items()}
     model.requires_grad_(False).load_state_dict(state, assign=True)
     model.tie_weights()
-    return model
+    return model.eval()
 
 
 def byte_tokenizer():
@@ -105,22 +106,31 @@ def byte_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="+", metavar="NAME", choices=MODELS, help=", ".join(MODELS))
-    parser.add_argument("--layers", type=int, help="fewer than the published model has; the name then ends in -Nlayers")
-    args, tokenizer = parser.parse_args(), byte_tokenizer()
-    for name in args.names:
-        folder = args.folder / (f"{name}-{args.layers}layers" if args.layers else name)
-        tokenizer.save_pretrained(folder)
-        for variant, config in VARIANTS.items():
-            model = random_model(name, config, args.layers)
-            hf.save(model, folder / variant, "mxquant", tokenizer=tokenizer)
-            if variant == "mxfp4":
-                print(hf.save(model, folder / "mxfp4.gguf", tokenizer=tokenizer), flush=True)
-            del model
+@torch.inference_mode()
+def main(options):
+    peers = [peer for peer in map(LlamaBench, options.llama_bench) if not peer.is_ik]
+    decoding, prompts = [], []
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            for name in options.names:
+                comparison = Comparison(name, random_model(name), byte_tokenizer(), peers, Path(folder, "m.gguf"), 3)
+                decoding.append(comparison.decoding(context=16, tokens=16))
+                if name in PROMPTED:
+                    prompts.append(comparison.prompt(512))
+                del comparison
+    finally:  # An error in one model does not lose the earlier ones' figures.
+        print_rows("families-decoding", decoding)
+        print_rows("families-prompts", prompts)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("names", nargs="*", default=list(MODELS), metavar="NAME", help=f"by default all of: {', '.join(MODELS)}")
+    add("--llama-bench", action="append", default=[], metavar="PATH", help="llama.cpp's; ik_llama.cpp's is left out")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(MODELS):
+        parser.error(f"unknown model {unknown.pop()!r}; use any of {', '.join(MODELS)}")
+    quiet_transformers()
+    print(machine())
+    main(options)
