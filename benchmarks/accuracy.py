@@ -139,24 +139,25 @@ def draw(results, title, path):
         },
         None: {"color": "#495057", "marker": "s", "label": "llama.cpp, with an importance matrix"},
     }
-    shown = {name: row for name, row in results.items() if name not in ROUNDED}
-    figure, axes = plt.subplots(1, 2, figsize=(10, 4.2), sharey=True, layout="constrained")
-    for number, (axis, kind) in enumerate(zip(axes, ("Prose", "Code"), strict=True)):
+    shown = {name: row for name, row in results.items() if max(row["kl"]) < 0.2}  # The others are not calibrated.
+    figure, axes = plt.subplots(1, 3, figsize=(12, 4.4), sharey=True, layout="constrained")
+    for number, (axis, kind) in enumerate(zip(axes, ("Prose", "Code", "Chat"), strict=True)):
         for portable, style in styles.items():
             rows = {name: row for name, row in shown.items() if row.get("portable") == portable}
             points = {name: (row["bytes"] / 1e6, row["kl"][number]) for name, row in rows.items()}
             if points:
                 axis.plot(*zip(*points.values(), strict=True), linestyle="", **style)
             for name, point in points.items():
-                left = portable is not True  # Several points have the same size.
-                axis.annotate(name, point, (-7 if left else 7, 0), textcoords="offset points", fontsize=8,
-                              color=style["color"], va="center", ha="right" if left else "left")  # fmt: skip
+                label = {"gguf": "GGUF default", "folder": "folder default,\nwith a dense head"}.get(name, name)
+                axis.annotate(label.replace("gguf", "GGUF"), point, (7, 0), textcoords="offset points", fontsize=8,
+                              color=style["color"], va="center")  # fmt: skip
         axis.set(yscale="log", xlabel="Weights, MB", title=kind)
-        axis.margins(x=0.35)
-        axis.set_yticks(ticks := [0.01, 0.02, 0.05, 0.1, 0.2], map(str, ticks))
+        axis.set_xlim(right=axis.get_xlim()[1] * 1.1)
+        axis.yaxis.set_major_locator(plt.LogLocator(subs=(1, 2, 3, 5)))
+        axis.yaxis.set_major_formatter("{x:g}")
         axis.minorticks_off()
         axis.spines[["top", "right"]].set_visible(False)
-    axes[0].set_ylabel("KL divergence from the dense model")
+    axes[0].set_ylabel("KL divergence (log scale; lower is better)")
     figure.legend(*axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=3, fontsize=9)
     figure.suptitle(title, fontsize=10)
     figure.savefig(path, dpi=100)
@@ -169,17 +170,19 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--windows", type=int, default=24, help="of 512 tokens, scored for prose and for code")
     parser.add_argument("--chart", type=Path, help="where to draw KL against size")
+    parser.add_argument("--redraw", action="store_true", help="measure nothing, and show the rows of earlier runs")
     args = parser.parse_args()
 
     transformers.utils.logging.disable_progress_bar()
     title = args.model.rpartition("/")[2]
     kept = BUILD / f"accuracy-{title}-{args.windows}.json"
     texts = cached(f"{title}-dense-{args.windows}", lambda: scored_texts(args.model, args.text, args.windows))
-    for name in args.rows:
+    results = json.loads(kept.read_text()) if kept.exists() else {}
+    for name in [] if args.redraw else args.rows:
         model, row = (peer if name in (*GGML, *ROUNDED) else ours)(name, args.model)
         row["windows"] = [list(divergences(model, text)) for text in texts]
         row["kl"] = [sum(total for total, _ in some) / sum(count for _, count in some) for some in row["windows"]]
-        results = (json.loads(kept.read_text()) if kept.exists() else {}) | {name: row}
+        results[name] = row
         kept.write_text(json.dumps(results))
         del model
     print(f"{title}, torch {torch.__version__}, {torch.get_num_threads()} threads\n")
