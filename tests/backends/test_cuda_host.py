@@ -260,6 +260,15 @@ def test_a_planted_fault_is_caught(host_kernels, tmp_path, name):
 
 
 @pytest.mark.slow
+def test_a_harmless_edit_is_not_caught(host_kernels, tmp_path):
+    """Edited files are compiled with other flags, which must not be what the tests of planted faults detect."""
+    edited = cuda_host.backend(planted(tmp_path, "product_stages.cuh", "row % 2 * 0x50", "0x50 * (row % 2)"))
+    assert multiply(edited, 16, 16, 256, Format())
+    assert cuda_host.State.in_dll(edited.library, "shim_state").bank_conflicts == 0
+    assert self_check.first_fault(edited, torch.device("cpu")) is None
+
+
+@pytest.mark.slow
 def test_a_planted_bank_conflict_is_counted(host_kernels, tmp_path):
     faulty = cuda_host.backend(planted(tmp_path, "product_stages.cuh", "row % 2 * 0x50", "row % 2 * 0x10"))
     assert multiply(faulty, 16, 16, 256, Format())

@@ -26,7 +26,9 @@ NAME = "cuda-host"
 BACKENDS = [NAME, *([pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.is_available() else [])]
 # The shim's fibers need GCC's __builtin_longjmp, which clang lacks on some targets.
 COMPILER = "g++"
-SANITIZE = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+# For code that runs only once. It compiles about five times as fast without optimization and forced inlining.
+_QUICK_BUILD = ("-Og", "-D__forceinline__=inline")
+SANITIZE = (*_QUICK_BUILD, "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 _FLAGS = (
     "-std=c++17",
     "-fPIC",
@@ -76,7 +78,10 @@ def _make(stem, suffix, content, arguments):
 
 
 def _compile(source, flags):
-    content = f"{flags}{(SHIM / 'cuda_runtime.h').read_text()}{_text_with_includes(source)}"
+    text = _text_with_includes(source)
+    if source.suffix == ".cu" and text != _text_with_includes(KERNELS / "cuda" / source.name):
+        flags = (*flags, *_QUICK_BUILD)  # A test has planted a fault in this file.
+    content = f"{flags}{(SHIM / 'cuda_runtime.h').read_text()}{text}"
     return _make(source.stem, ".o", content, [*flags, *_WARNINGS, "-I", SHIM, "-x", "c++", "-c", source])
 
 

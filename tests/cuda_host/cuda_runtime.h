@@ -11,7 +11,9 @@
 #define __global__
 #define __device__
 #define __host__
+#ifndef __forceinline__
 #define __forceinline__ inline __attribute__((always_inline))
+#endif
 #define __launch_bounds__(...)
 #define __shared__ static  // one thread block runs at a time
 
