@@ -88,7 +88,8 @@ class Kernel:
 
     def loops(self) -> list[range]:
         """The spans that branches back close, innermost first."""
-        spans = (range(step.target, i + 1) for i, step in enumerate(self.code) if step.target in range(i))
+        branches = ((i, step.target) for i, step in enumerate(self.code) if step.target is not None)
+        spans = (range(target, i + 1) for i, target in branches if target < i)
         return sorted(spans, key=len)
 
     def longest_path(self, span: range) -> list[str]:
