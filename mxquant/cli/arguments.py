@@ -7,7 +7,6 @@ import argparse
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 import mxquant
 from mxquant._messages import parse_bytes
@@ -107,13 +106,6 @@ def _add_calibration_arguments(parser: argparse.ArgumentParser, text_help: str) 
     group.add_argument("--device", help="where to run the model (default: cpu)")
 
 
-class _GivenDtype(argparse.Action):
-    """Tells `--dtype float32` from the default, which holds for the CPU only."""
-
-    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, option: str | None = None) -> None:
-        args.given_dtype = value
-
-
 def _add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling", "By default these follow the checkpoint's generation_config.json.")
     group.add_argument("--temperature", type=float, metavar="T", help="sample at this temperature; 0 is greedy")
@@ -132,14 +124,11 @@ def _add_generator_arguments(parser: argparse.ArgumentParser, max_new_tokens: in
     parser.add_argument(
         "--dtype",
         choices=_DTYPES,
-        default="float32",
-        action=_GivenDtype,
         help="of activations (default: float32, or on a GPU the 16-bit type that it is fastest in)",
     )
     parser.add_argument("--cache", choices=CACHE_FORMATS, help="pack the KV cache in this format (default: 16 bits)")
     _add_sampling_arguments(parser)
     _add_format_arguments(parser, generates=True)
-    parser.set_defaults(given_dtype=None)
 
 
 def _generate(parser: argparse.ArgumentParser) -> None:

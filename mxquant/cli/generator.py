@@ -54,7 +54,7 @@ class TextGenerator:
             arguments["head"] = args.head or GENERATION_HEAD
         if options.keeps_default_weights(args):
             arguments["config"] = config_for_generating(source, getattr(args, "activation_dtype", None))
-        dtype = args.given_dtype or _fastest_dtype(self.device)
+        dtype = args.dtype or _fastest_dtype(self.device)
         arguments |= source.location.options  # so that the weights come from the same revision as the tokenizer
         self.model = hf.quantize(
             args.model,

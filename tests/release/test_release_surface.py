@@ -18,6 +18,7 @@ NEED_TRANSFORMERS = {"mxquant.hf", "generate", "chat", "quantize", "eval", "2518
 # Defaults that have changed, each with its upgrade step in CHANGELOG.md.
 for command in "generate", "chat":
     SURFACE["commands"][command]["flags"]["--temperature"]["default"] = None
+    SURFACE["commands"][command]["flags"]["--dtype"]["default"] = None  # still float32 on a CPU
 for command in "quantize", "eval":
     SURFACE["commands"][command]["flags"]["--gptq"]["default"] = None
 SURFACE["names"]["mxquant.comm"]["register_ddp_hook"]["parameters"][2][2] = "None"
