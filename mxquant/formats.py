@@ -25,6 +25,7 @@ SCALE_TYPES = {
     "row": ("nearest", "rceil"),  # a float32 for each row; rceil makes it a power of two
     "tensor": ("nearest", "rceil"),  # stored as "row" is, with the same scale in every row
 }
+SHARED_SCALES = ("e4m3", "tensor")  # the scale types under which all rows of a tensor share a scale
 
 
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:

@@ -14,7 +14,7 @@ import pytest
 from native_builds import build_cpu
 
 from mxquant.backends import abi
-from mxquant.backends.native import Kernels
+from mxquant.backends.cpu import CpuKernels
 from mxquant.formats import ELEMENTS
 
 NAME = "neon-qemu"
@@ -95,6 +95,15 @@ class Library:
     def mxq_dequantize(self, _, packed, out):
         packed = self._packed(packed, out.outer * out.inner, out.length)
         return self._call("mxq_dequantize", packed, self._record(out, data=_dense_bytes(out)))
+
+    def mxq_fake_quantize(self, _, x, out, format, seed):
+        buffers = self._record(x, data=_dense_bytes(x)), self._share(out, _dense_bytes(x))
+        return self._call("mxq_fake_quantize", *buffers, self._record(format), self._share(seed, 8))
+
+    def mxq_round_block(self, _, job):
+        size, row = job.size, 4 * job.outputs
+        inputs = {"target": size * row, "feedback": 4 * size * size, "costs": 4 * size, "scales": job.candidates * row}
+        return self._call("mxq_round_block", self._record(job, **inputs, values=size * row, choices=row))
 
     def mxq_linear(self, _, weight, activations, x, bias, out, rows, inputs, outputs, dtype):
         size = 2 if dtype else 4
@@ -196,4 +205,4 @@ def backend():
         "-DMXQUANT_ISAS=neon",
     ]
     folder = build_cpu("arm", target, ["mxquant_cpu", "serve"])
-    return Kernels(NAME, Library(folder), lambda _: None)
+    return CpuKernels(NAME, Library(folder), lambda _: None)

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from mxquant import _torch_private, reference
 from mxquant.backends import abi, cuda
-from mxquant.backends.native import Kernels
+from mxquant.backends.cpu import CpuKernels
+from mxquant.backends.gpu import GpuKernels
 from mxquant.formats import check_choice
 
 
 class Reference:
-    """The reference, with the methods of `Kernels`."""
+    """The reference, with the methods that every backend has."""
 
     name = "reference"
     cast = staticmethod(reference.cast)
@@ -28,7 +29,7 @@ class Reference:
         return False
 
 
-Backend = Kernels | Reference
+Backend = CpuKernels | GpuKernels | Reference
 REFERENCE = Reference()
 
 # pip would otherwise install its cached build again.
@@ -49,13 +50,13 @@ def _torch_parallel_for() -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
-def _cpu_kernels(library: ctypes.CDLL) -> dict[str, Kernels]:
+def _cpu_kernels(library: ctypes.CDLL) -> dict[str, CpuKernels]:
     """A backend for each instruction set of the library that this machine can run, fastest first."""
     parallel_for = _torch_parallel_for()
 
-    def kernels(index: int, name: str) -> Kernels:
+    def kernels(index: int, name: str) -> CpuKernels:
         context = abi.Context(parallel_for, None, index)
-        return Kernels(name, library, lambda _: context)
+        return CpuKernels(name, library, lambda _: context)
 
     names = [name.decode() for name in itertools.takewhile(bool, map(library.mxq_isa_name, itertools.count()))]
     return {name: kernels(index, name) for index, name in enumerate(names)}
@@ -63,16 +64,16 @@ def _cpu_kernels(library: ctypes.CDLL) -> dict[str, Kernels]:
 
 @functools.cache
 def cpu_backends() -> tuple[dict[str, Backend], str | None]:
-    """The CPU backends, fastest first, and what was lost and why, if this machine could run a faster one."""
+    """The CPU backends, fastest first, and a message if this machine could run a faster one than those."""
     try:
         library = abi.load(abi.find("cpu"))
     except OSError as error:
-        loss = f"the CPU kernels did not load, so ops run on plain torch, which is far slower: {error}"
-        return {REFERENCE.name: REFERENCE}, loss + abi.build_failure("cpu")
+        problem = f"the CPU kernels did not load, so ops run on plain torch, which is far slower: {error}"
+        return {REFERENCE.name: REFERENCE}, problem + abi.build_failure("cpu")
     backends: dict[str, Backend] = {**_cpu_kernels(library), REFERENCE.name: REFERENCE}
     if missing := library.mxq_missing_isa():
-        loss = f"the {missing.decode()} kernels are missing, so ops run on the slower {next(iter(backends))} backend"
-        return backends, loss + abi.build_failure("cpu")
+        problem = f"the {missing.decode()} kernels are missing, so ops run on the slower {next(iter(backends))} backend"
+        return backends, problem + abi.build_failure("cpu")
     return backends, None
 
 
@@ -86,9 +87,9 @@ def cpu_backend_name() -> str:
 
 @functools.cache
 def default_cpu_backend() -> Backend:
-    backends, loss = cpu_backends()
-    if loss and os.environ.get("MXQUANT_BACKEND") not in backends:
-        message = f"mxquant: {loss}. {CPU_ADVICE} `mxquant doctor` shows the result."
+    backends, problem = cpu_backends()
+    if problem and os.environ.get("MXQUANT_BACKEND") not in backends:
+        message = f"mxquant: {problem}. {CPU_ADVICE} `mxquant doctor` shows the result."
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     return backends[cpu_backend_name()]
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 VERSION = 2
-INVALID_ARGUMENT, OUT_OF_MEMORY, NOT_FUSED, NEEDS_WORKSPACE = 1, 2, 4, 5
-
+OUT_OF_MEMORY, NOT_FUSED, NEEDS_WORKSPACE = 2, 4, 5
 
 _PACKAGE = Path(__file__).parents[1]
 

@@ -29,7 +29,7 @@ _chosen: dict[int, GpuKernels | None] = {}
 fallbacks: dict[int, str] = {}
 
 
-def _place(x: Tensor) -> tuple[int, int]:
+def _stream_and_device(x: Tensor) -> tuple[int, int]:
     index = x.get_device()
     return _torch_private.raw_cuda_stream(index), index
 
@@ -38,7 +38,7 @@ def _place(x: Tensor) -> tuple[int, int]:
 def _library() -> GpuKernels | str:
     """The kernels, or why there are none."""
     try:
-        return GpuKernels("cuda", abi.load(abi.find("cuda")), _place)
+        return GpuKernels("cuda", abi.load(abi.find("cuda")), _stream_and_device)
     except OSError as error:
         return f"{error}{abi.build_failure('cuda')}"
 
@@ -98,7 +98,7 @@ def _fault(check: Callable[[GpuKernels, torch.device], str | None], kernels: Gpu
 
 
 def _checked(kernels: GpuKernels, index: int) -> GpuKernels | None:
-    """The most of the kernels that pass the self-check."""
+    """All the kernels if they pass the self-check, or else the basic ones if those do, or else None."""
     failed = f"mxquant's CUDA kernels failed their self-check on {_gpu_name(index)}"
     capability = torch.cuda.get_device_capability(index)
 

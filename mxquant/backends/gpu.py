@@ -1,4 +1,4 @@
-"""Calls into the CUDA library, whose products take a workspace, and stacks with their offsets on the device."""
+"""Calls into the CUDA library, whose products take a workspace, and can read experts' offsets on the device."""
 
 import ctypes
 import functools
@@ -70,11 +70,8 @@ class GpuKernels(Kernels):
     def linear(self, x: Tensor, weight: Packed, bias: Tensor | None, activations: Format | None, out: Tensor) -> bool:
         if activations is not None and not self.float8_matmul:
             return False
-        x, weight, bias = (
-            x.contiguous(),
-            weight.map_rows(Tensor.contiguous),
-            None if bias is None else bias.contiguous(),
-        )
+        x, weight = x.contiguous(), weight.map_rows(Tensor.contiguous)
+        bias = None if bias is None else bias.contiguous()
         if activations is not None:
             return self._float8_linear(x, weight, bias, activations, out)
         rows = out.numel() // max(len(weight.qdata), 1)

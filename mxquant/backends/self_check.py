@@ -6,7 +6,7 @@ from torch import Tensor
 from mxquant import reference
 from mxquant.backends import abi
 from mxquant.backends.gpu import GpuKernels, product_record
-from mxquant.formats import DENSE_DTYPES, Format, Packed
+from mxquant.formats import DENSE_DTYPES, SHARED_SCALES, Format, Packed
 
 # The cases, as (format, dtype, stochastic, row length). They launch every block kernel, and so run all the inline PTX,
 # which the tests' host build cannot.
@@ -36,7 +36,7 @@ _CPU = torch.device("cpu")
 
 
 def first_fault(kernels: GpuKernels, device: torch.device) -> str | None:
-    """What is wrong first, if anything. This waits for the device, but uses no global generator."""
+    """The first wrong result, if there is one. This waits for the device, but uses no global generator."""
     for format, dtype, stochastic, length in CASES:
         if op := _wrong_op(kernels, device, format, dtype, stochastic, length):
             return f"{op} is wrong for {format.spec}, {dtype}"
@@ -49,14 +49,20 @@ def float8_fault(kernels: GpuKernels, device: torch.device) -> str | None:
     x, weight = (_normal(96, 0) * sizes).bfloat16(), _normal(96, 1)[:32] / sizes[:32]
     bias, values = _normal(32, 2)[0].bfloat16(), []
     for operand in x, weight:
-        packed = Packed.empty(operand.shape, format, _CPU)
-        packed.scale.copy_(reference.row_scales(operand, format))
-        reference.cast(operand, packed)
+        packed = _reference_cast(operand, format)
         values.append(torch.empty_like(operand, dtype=torch.float32))
         reference.dequantize(packed, values[-1])
     out = torch.zeros(_ROWS, 32, dtype=x.dtype, device=device)
     fused = kernels.linear(x.to(device), packed.map_rows(lambda part: part.to(device)), bias.to(device), format, out)
     return None if fused and _near(out, values[0].double() @ values[1].double().T + bias) else "the FP8 matmul is wrong"
+
+
+def _reference_cast(x: Tensor, format: Format, stochastic: bool = False, seed: Tensor | None = None) -> Packed:
+    packed = Packed.empty(x.shape, format, _CPU)
+    if format.row_scaled:
+        packed.scale.copy_(reference.row_scales(x, format))
+    reference.cast(x, packed, stochastic, seed)
+    return packed
 
 
 def _normal(length: int, seed: int) -> Tensor:
@@ -70,7 +76,7 @@ def _hard_input(format: Format, dtype: torch.dtype, length: int) -> Tensor:
     x[-1, 3], x[-1, 40], x[-1, 70] = torch.nan, -torch.inf, torch.finfo(dtype).max
     if x.new_tensor(2.0**-126) / 2 > 0:  # Under set_flush_denormal, the reference would flush subnormals.
         x[-2] *= torch.finfo(dtype).tiny
-    if format.scale_type in ("e4m3", "tensor"):
+    if format.scale_type in SHARED_SCALES:
         x[-1, 70] = 0  # This value would set the tensor scale, and round all other blocks to zero.
     return x.to(dtype)
 
@@ -89,10 +95,7 @@ def _wrong_op(
     """Casts along columns have kernels of their own, for arrays whose width is a multiple of 8."""
     rows, seed = _hard_input(format, dtype, length), torch.tensor(0x0123456789ABCDEF, device=_CPU)
     for x in rows[_ROWS % 8 :].T.contiguous().T, rows:
-        expected, packed = Packed.empty(x.shape, format, _CPU), Packed.empty(x.shape, format, device)
-        if format.row_scaled:
-            expected.scale.copy_(reference.row_scales(x, format))
-        reference.cast(x, expected, stochastic, seed)
+        expected, packed = _reference_cast(x, format, stochastic, seed), Packed.empty(x.shape, format, device)
         if not (format.row_scaled and kernels.cast_rows(x.to(device), packed)):
             if format.row_scaled:
                 packed.scale.copy_(expected.scale)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mxquant import _torch_private
-from mxquant.backends import abi, native
+from mxquant.backends import abi, cpu, native
 from mxquant.engine.program import Buffer, Program, Unfusable
 from mxquant.formats import DENSE_DTYPES, Format, Packed
 from mxquant.tensor import MXTensor
@@ -95,7 +95,7 @@ class Builder:
             readable = all(part is None or _is_readable(part) for part in packed[:3])
             if weight.axis != weight.dim() - 1 - transposed or packed.shape[:-2] != leading or not readable:
                 raise Unfusable(f"{name} is not on the CPU in contiguous blocks along its inputs")
-            if not native.fuses(packed.format, activations):
+            if not cpu.fuses(packed.format, activations):
                 raise Unfusable(
                     f"{name} is {packed.format.spec} with activations in {activations and activations.spec}"
                 )

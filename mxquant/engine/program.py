@@ -48,9 +48,9 @@ class Program:
         return storages if len(storages) == len(self.storages) else None
 
 
-def cpu_kernels() -> backends.Kernels:
+def cpu_kernels() -> backends.CpuKernels:
     kernels = backends.select_cpu()
-    if not isinstance(kernels, backends.Kernels) or not kernels.runs_layers:
+    if not isinstance(kernels, backends.CpuKernels):
         raise Unfusable(f"the {kernels.name} backend has no decoder kernels")
     return kernels
 

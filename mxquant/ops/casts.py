@@ -7,8 +7,9 @@ from torch import Tensor
 
 from mxquant import backends, reference
 from mxquant._torch_private import can_bypass_dispatcher, is_plain
+from mxquant.backends.cpu import CpuKernels
 from mxquant.backends.gpu import GpuKernels
-from mxquant.backends.native import Kernels, dense_record
+from mxquant.backends.native import dense_record
 from mxquant.custom_format import CustomFormat, parse_custom_format
 from mxquant.formats import DENSE_DTYPES, Format, Packed, check_choice, check_dense, parse_format
 from mxquant.ops.registry import PACKED, check_operand, define
@@ -57,13 +58,11 @@ def fake_quantize(
     axis: int = -1,
     stochastic: bool = False,
     generator: torch.Generator | None = None,
-    seed: Tensor | None = None,
 ) -> Tensor:
     """The values of x in `format`, contiguous and with no gradient. A custom format has its own `rounding`."""
     if isinstance(format, Format):
-        return dequantize(cast(x.movedim(axis, -1), format, stochastic, generator, seed=seed), x.dtype, axis)
-    if seed is None and format.is_random:
-        seed = draw_seed(x.device, generator)
+        return dequantize(cast(x.movedim(axis, -1), format, stochastic, generator), x.dtype, axis)
+    seed = draw_seed(x.device, generator) if format.is_random else None
     return torch.ops.mxquant.fake_quantize.default(x.detach(), format.spec, axis, seed)
 
 
@@ -140,7 +139,7 @@ def _fake_quantize_output(x: Tensor, spec: str, axis: int, seed: Tensor | None) 
 def _fake_quantize(x: Tensor, spec: str, axis: int, seed: Tensor | None) -> Tensor:
     out = _fake_quantize_output(x, spec, axis, seed)
     backend = backends.select(x)
-    run = backend.fake_quantize if isinstance(backend, Kernels) else reference.fake_quantize
+    run = backend.fake_quantize if isinstance(backend, CpuKernels) else reference.fake_quantize
     run(x, parse_custom_format(spec), axis % x.dim(), seed, out)
     return out
 

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxquant import backends
+from mxquant.backends.cpu import CpuKernels
 from mxquant.backends.gpu import GpuKernels
-from mxquant.backends.native import Kernels
-from mxquant.formats import Format, Packed, check_dense, parse_format
+from mxquant.formats import SHARED_SCALES, Format, Packed, check_dense, parse_format
 from mxquant.ops.casts import dequantize
 from mxquant.ops.products import linear, matmul, rounded_operands
 from mxquant.ops.registry import PACKED, define
@@ -113,7 +113,7 @@ def _all_at_once(
     if not isinstance(backend, GpuKernels) or not (x.numel() and out.numel() and groups):
         return None
     if along_blocks and activations is not None:
-        if activations.scale_type in ("e4m3", "tensor") and activations.fixed_scale is None:
+        if activations.scale_type in SHARED_SCALES and activations.fixed_scale is None:
             return None  # Each group's rows have a tensor scale of their own.
         x, weight = rounded_operands(x, weight, activations)
     by_torch, capturing = _torch_multiplies_groups(x, weight, ends), GpuKernels.is_capturing(x)
@@ -145,7 +145,7 @@ def _run(x: Tensor, weight: Packed, ends: Tensor | None, along_blocks: bool, act
             out = product(x.where(groups == i, 0), i).where(groups == i, out)
         return out
     ranges = _row_ranges(x, ends)
-    if along_blocks and isinstance(backend, Kernels) and backend.grouped_linear(x, weight, rounding, ranges, out):
+    if along_blocks and isinstance(backend, CpuKernels) and backend.grouped_linear(x, weight, rounding, ranges, out):
         return out
     inputs, outputs = x.flatten(0, -2), out.flatten(0, -2)
     for i, (start, end) in enumerate(ranges):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mxquant import backends
 from mxquant._torch_private import is_plain
-from mxquant.backends import gpu, native
+from mxquant.backends import cpu, gpu, native
 from mxquant.formats import DENSE_DTYPES, Format, Packed
 from mxquant.ops.products import linear_into, rows_for_torch_matmul
 
@@ -33,11 +33,7 @@ class Layer:
         if isinstance(kernels, gpu.GpuKernels):
             self._gpu, self._product = kernels, gpu.product_record(weight)
             self._outputs, self._inputs = weight.shape
-        elif (
-            isinstance(kernels, native.Kernels)
-            and kernels.supports_layer_calls
-            and native.has_kernel(weight.format, activations)
-        ):
+        elif isinstance(kernels, cpu.CpuKernels) and cpu.has_kernel(weight.format, activations):
             self._context = kernels.context(weight.qdata)
             self._matrix = ctypes.byref(native.matrix_record(weight, activations))
             self._run, self._check = kernels.library.mxq_layer_linear, kernels.check

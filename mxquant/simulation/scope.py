@@ -67,6 +67,8 @@ def simulate(
     rounded each time a product gets it, in blocks along the dimension that the product sums over. For a convolution
     that is the input channels of a group. Compiled code runs eagerly.
 
+    An MX format's name means the OCP standard's "floor" scales. To predict `quantize_`, pass an `MXConfig`.
+
     Args:
         model: any module.
         weights: for the weights of linear layers, convolutions and experts, and any other parameter in a product.

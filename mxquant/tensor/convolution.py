@@ -17,12 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxquant import _torch_private, ops
-from mxquant.formats import Format, Packed, check_dense
+from mxquant.formats import SHARED_SCALES, Format, Packed, check_dense
 from mxquant.tensor.dispatch import implements
 from mxquant.tensor.layers import BIAS_TYPES, call_layer
 from mxquant.tensor.mxtensor import MXTensor, assemble, to_dense
 from mxquant.tensor.products import is_fusable_bias
-from mxquant.tensor.straight_through import SHARED_SCALES
 
 aten = torch.ops.aten
 

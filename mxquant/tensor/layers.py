@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from mxquant import ops
 from mxquant._torch_private import can_bypass_dispatcher, is_transformed, version_of
+from mxquant.formats import SHARED_SCALES
 from mxquant.tensor.dispatch import overrides
 from mxquant.tensor.mxtensor import MXTensor, assemble
 from mxquant.tensor.products import is_fusable_bias
-from mxquant.tensor.straight_through import SHARED_SCALES, straight_through
+from mxquant.tensor.straight_through import straight_through
 
 BIAS_TYPES = (type(None), Tensor, nn.Parameter)
 

@@ -8,9 +8,7 @@ from torch import Tensor
 from mxquant import ops
 from mxquant._torch_private import is_transformed
 from mxquant.custom_format import CustomFormat
-from mxquant.formats import Format
-
-SHARED_SCALES = ("e4m3", "tensor")  # the scale types under which all rows of a tensor share a scale
+from mxquant.formats import SHARED_SCALES, Format
 
 
 def straight_through(

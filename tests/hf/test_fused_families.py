@@ -9,6 +9,7 @@ from fused_models import logits, prompts
 from helpers import relative_error
 
 from mxquant import MXConfig, quantize_
+from mxquant.backends import CpuKernels
 
 GREEDY = dict(do_sample=False, max_new_tokens=20, eos_token_id=None, pad_token_id=0, suppress_tokens=[IMAGE, 638])
 
@@ -81,7 +82,7 @@ def test_a_mask_of_another_pattern_runs_unfused(pair):
     ids=["ragged", "published"],
 )
 def test_recurrent_kernels(hf, backend, sizes):
-    if not getattr(backend, "runs_layers", False):
+    if not isinstance(backend, CpuKernels):
         pytest.skip("this backend has no decoder kernels")
     twin = dense_model("Qwen3_5", **sizes)
     summary = hf.fuse_(model := copy.deepcopy(twin))

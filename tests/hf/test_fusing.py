@@ -13,6 +13,7 @@ from helpers import relative_error
 from torch import nn
 
 from mxquant import Float8Config, MXConfig, MXTensor, dequantize_, quantize_
+from mxquant.backends import CpuKernels
 
 _QWEN = dict(use_sliding_window=True, sliding_window=7, max_window_layers=1)
 _QWEN_MOE = dict(_QWEN, num_experts=6, num_experts_per_tok=3, moe_intermediate_size=48)
@@ -41,7 +42,7 @@ def test_edge_cases_on_each_backend(hf, family, backend, device):
     # With half of 16 experts chosen, e2m1's 16-bit activations would be enough to tip a near tie in some router.
     twin = build(family, "mxint8" if family == "GraniteMoe" else "mxfp4", intermediate_size=80, **EDGE_CASES[family])
     summary = hf.fuse_(model := copy.deepcopy(twin).to(device))
-    if device.type == "cpu" and getattr(backend, "runs_layers", False):
+    if device.type == "cpu" and isinstance(backend, CpuKernels):
         assert summary.layers == 2, summary
         assert_agree(model, summary, twin)
     else:

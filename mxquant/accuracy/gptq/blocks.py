@@ -63,7 +63,7 @@ def round_block(
         choices: [outputs], the index of each scale so far; or -1 if `values` is to be replaced whatever its loss.
     """
     backend = backends.select(target)
-    if isinstance(backend, backends.Kernels) and backend.supports_block_rounding:
+    if isinstance(backend, backends.CpuKernels):
         return backend.round_block(format, target, feedback, costs, scales, values, choices)
     scaled = (target.unsqueeze(1) / scales).clamp_(-_LARGEST, _LARGEST).flatten(1)
     errors = torch.empty_like(scaled)

@@ -33,9 +33,9 @@ def _version(package: str) -> str:
 
 def _check_cpu() -> Iterator[str]:
     """Print each CPU backend's state, and yield the problems."""
-    available, loss = backends.cpu_backends()
-    if loss:
-        yield f"{loss}. {backends.CPU_ADVICE}"
+    available, problem = backends.cpu_backends()
+    if problem:
+        yield f"{problem}. {backends.CPU_ADVICE}"
     elif cause := backends.abi.build_failure("cpu"):
         print(f"CPU library: it lacks only kernels that this machine would not use{cause}")
     chosen = None
