@@ -7,6 +7,7 @@
 
 import ast
 import contextlib
+import gc
 import importlib
 import importlib.util
 import itertools
@@ -134,4 +135,5 @@ def test_a_wrong_example_fails(tmp_path, block, error):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # At the default, collections take a fifth of the time of the imports.
     run_page(Path(sys.argv[1]))
