@@ -51,6 +51,7 @@ typedef struct {
   int32_t interleaved;
   int32_t rowwise;   /* each row has a tensor scale of its own; such rows are read, but never cast */
   float fixed_scale; /* a calibrated tensor scale, or 0 to take it from the values */
+  int32_t q5_0;      /* CPU only: a cast keeps e2m3 within 15 eighths, under a tensor scale that is a power of two */
 } mxq_format;
 
 /* mxquant.CustomFormat, laid over the [length, inner] matrices of an mxq_dense. */

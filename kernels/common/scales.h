@@ -6,6 +6,13 @@
 
 namespace mxq {
 
+// The element type whose range a cast fills.
+MXQ_INLINE constexpr Element cast_element(const mxq_format& format) {
+  Element e = element(format.element);
+  if (format.q5_0) e.max_code = 0x0F;
+  return e;
+}
+
 // Every rule adds something to the maximum's mantissa and keeps the exponent.
 struct ScaleRule {
   int32_t increment, noise_mask, emax, cap;
@@ -55,6 +62,11 @@ MXQ_INLINE BlockScale<I> e8m0_scale(I amax, I noise, const ScaleRule& rule) {
 // `amax` is the largest finite block maximum. The lower limit keeps multipliers, up to 64 / scale, finite.
 MXQ_INLINE float tensor_scale_for(float amax, const Element& e) {
   return amax > 0 ? greater(amax / (as_float(e.max_bits()) * 448.f), 0x1p-120f) : 1.f;
+}
+
+// The next power of two. From 2^-12 on, an eighth of any e4m3 scale times it is exact in Q5_0's float16.
+MXQ_INLINE float q5_0_tensor_scale(float least) {
+  return as_float((as_int(greater(least, 0x1p-12f)) + 0x7FFFFF) & kInfBits);
 }
 
 // The order of the divisions decides ties, and is torchao's.

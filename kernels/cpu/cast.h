@@ -154,8 +154,10 @@ int32_t find_tensor_scale(const mxq_context& context, const mxq_dense& x, const 
   int32_t amax = 0;
   MXQ_TRY(scan(context, x, b, signs, [&] { return LargestFinite(b, &amax); }));
   // The loop is there for its floating-point mode.
-  return for_each(context, 1, 1,
-                  [&](int64_t) { *result = tensor_scale_for(as_float(amax), element(b.format.element)); });
+  return for_each(context, 1, 1, [&](int64_t) {
+    const float scale = tensor_scale_for(as_float(amax), cast_element(b.format));
+    *result = b.format.q5_0 ? q5_0_tensor_scale(scale) : scale;
+  });
 }
 
 // `cast` under a given tensor scale.

@@ -51,10 +51,10 @@ MXQ_INLINE void store_codes(uint8_t* to, U8 codes) {
 
 enum Rounding { kNearest, kStochastic, kFbgemm };
 
-// Encodes `count` values, a multiple of kBytes.
+// Encodes `count` values, a multiple of kBytes. `max_code` is lower than e2m3's own for Q5_0.
 template <int kElement, Rounding kRounding, class T>
-void encode_values(const T* x, int count, const float* multipliers, int32_t shift, const uint16_t* noise, uint8_t* out,
-                   Ahead next) {
+void encode_values(const T* x, int count, const float* multipliers, int32_t shift, const uint16_t* noise,
+                   int8_t max_code, uint8_t* out, Ahead next) {
   constexpr Element e = element(kElement);
   for (int start = 0; start < count; start += kBytes, out += kBytes * e.bits() / 8) {
     const int64_t ahead = next.offset(start * sizeof(T));
@@ -69,7 +69,8 @@ void encode_values(const T* x, int count, const float* multipliers, int32_t shif
       if constexpr (kRounding == kFbgemm) codes[j] = encode_fbgemm(magnitude, e);
     });
     // Saturation keeps signs, so they are applied to bytes, four times as many at a time.
-    const I8 code = narrow(codes), signed_code = e.twos_complement ? -code : code | int8_t(e.magnitude_mask() + 1);
+    const I8 code = kElement == kE2M3 ? lesser(narrow(codes), splat<I8>(max_code)) : narrow(codes);
+    const I8 signed_code = e.twos_complement ? -code : code | int8_t(e.magnitude_mask() + 1);
     store_codes<e.bits()>(out, U8(narrow(signs) < 0 ? signed_code : code));
   }
 }
@@ -151,7 +152,7 @@ class Encoder {
         if constexpr (element(e).bits() == 4) {
           if (b.format.fbgemm && !stochastic_) encode = encode_values<e, kFbgemm, T>;
         }
-        encode(x, padded * b.size, multipliers_, b.shift, noise_, out, next);
+        encode(x, padded * b.size, multipliers_, b.shift, noise_, cast_element(b.format).max_code, out, next);
       });
     }
     if (any(largest >= kInfBits)) {
@@ -167,7 +168,7 @@ class Encoder {
     const mxq_format& f = blocks_.format;
     if (f.scale_type == MXQ_SCALE_E8M0) return e8m0_scale(amax, load<I32>(scale_noise_ + i), rule_);
     if (f.scale_type == MXQ_SCALE_ROW) return {I32{}, splat<F32>(1.f)};
-    return e4m3_scale(amax, tensor_scale_, f.scale_rule == MXQ_CEIL, element(f.element));
+    return e4m3_scale(amax, tensor_scale_, f.scale_rule == MXQ_CEIL, cast_element(f));
   }
 
   // Both draw whole vectors; the next run overwrites the excess.

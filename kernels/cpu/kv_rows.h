@@ -95,7 +95,7 @@ struct BlockRows {
 
   void write(uint8_t* row, const float* x) const {
     constexpr Element e = element(kElement);
-    constexpr ScaleRule kRule = scale_rule({kElement, kBlock, MXQ_SCALE_E8M0, MXQ_FLOOR, 0, 0, 0, 0, 0, 0});
+    constexpr ScaleRule kRule = scale_rule({kElement, kBlock, MXQ_SCALE_E8M0, MXQ_FLOOR, 0, 0, 0, 0, 0, 0, 0});
     float row_scale = 1;
     if constexpr (kNvfp4) store(row + bytes - 4, row_scale = tensor_scale_for(F32(largest_magnitude(x, size))[0], e));
     for (int64_t first = 0; first < size; first += kBlock) {

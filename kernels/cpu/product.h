@@ -24,7 +24,7 @@ struct Weights {
   explicit Weights(const Projection& call) : call(call), b(packed(call), call.outputs, call.inputs), reader(call, b) {}
 
   static mxq_packed packed(const mxq_matrix& matrix) {
-    static constexpr mxq_format kDenseBlocks = {kInt8, 16, MXQ_SCALE_E8M0, 0, 0, 0, 0, 0, 0, 0};  // pads rows to 16
+    static constexpr mxq_format kDenseBlocks = {kInt8, 16, MXQ_SCALE_E8M0, 0, 0, 0, 0, 0, 0, 0, 0};  // pads rows to 16
     return matrix.dense.data ? mxq_packed{&kDenseBlocks, nullptr, nullptr, nullptr} : matrix.weight;
   }
 

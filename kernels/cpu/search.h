@@ -22,7 +22,7 @@ class ScaleSearch {
 
   // The best scale near `first`. A block with a NaN or an Inf has no finite error, and so keeps `first`.
   BlockScale<I32> best(BlockScale<I32> first, const mxq_format& format, float tensor_scale) const {
-    const Element e = element(format.element);
+    const Element e = cast_element(format);
     if (format.scale_type == MXQ_SCALE_E8M0) {
       return best_of<0>(first, {0, 1, -1}, 0, 254 - e.emax(), e,
                         [](I32 byte) MXQ_LAMBDA { return decode_e8m0(254 - byte); });

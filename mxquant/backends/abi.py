@@ -27,6 +27,7 @@ class Format(ctypes.Structure):
     _fields_ = _fields(
         (c_int32, "element block_size scale_type scale_rule hadamard reciprocal fbgemm interleaved rowwise"),
         (c_float, "fixed_scale"),
+        (c_int32, "q5_0"),
     )
 
 

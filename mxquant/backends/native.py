@@ -30,6 +30,7 @@ def format_record(spec: str) -> abi.Format:
         format.interleaved,
         format.rowwise,
         format.fixed_scale or 0.0,
+        format.q5_0,
     )
 
 
@@ -85,7 +86,7 @@ class Kernels:
         first_index: int = 0,
     ) -> None:
         """`reference.cast`, for contiguous `out`."""
-        if out.format.q5_0 or (out.format.scale_rounding == "search" and not self.supports_scale_search):
+        if (out.format.q5_0 or out.format.scale_rounding == "search") and not self.supports_scale_search:
             return reference.cast(x, out, stochastic, seed, signs, first_index)
         if (dense := dense_record(x)) is None:
             x = x.contiguous()

@@ -9,7 +9,7 @@ import torch
 from helpers import assert_same_bits, assert_same_packed, by_reference, every_value, moved, seeded_cast, wild
 
 from mxquant import backends, ops, reference
-from mxquant.formats import BLOCK_SIZES, DENSE_DTYPES, ELEMENTS, SCALE_RULES, SCALE_TYPES, Format, Packed
+from mxquant.formats import BLOCK_SIZES, DENSE_DTYPES, ELEMENTS, Q5_0, SCALE_RULES, SCALE_TYPES, Format, Packed
 
 # One of each kind, for tests of shapes and layouts.
 KINDS = [
@@ -64,6 +64,13 @@ def test_every_scale_type_and_rule(check, elem, stochastic):
         for scale_type, rules in SCALE_TYPES.items():
             for rule in rules:
                 check(x, Format(elem, 32, scale_type, rule), stochastic)
+
+
+@pytest.mark.parametrize("rule", SCALE_TYPES["e4m3"])
+def test_q5_0(check, rule):
+    for x in wild(24, 96, torch.bfloat16), torch.zeros(2, 32), *(torch.randn(24, 96) * size for size in (1e-6, 1, 840)):
+        for stochastic in False, True:
+            check(x, dataclasses.replace(Q5_0, scale_rounding=rule), stochastic)
 
 
 @pytest.mark.parametrize("elem", ELEMENTS)
