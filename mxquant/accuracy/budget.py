@@ -30,7 +30,7 @@ MXFP6 = MXConfig(elem_dtype="fp6_e2m3", scale_rounding="search")
 MXFP8 = MXConfig(elem_dtype="fp8_e4m3", scale_rounding="search")
 MXINT8 = MXConfig(elem_dtype="int8", scale_rounding="search")
 NVFP4 = MXConfig(scale_rounding="search", round_scales_to_power_of_2=False)
-Q5_0 = MXConfig(elem_dtype="q5_0")
+Q5_0 = MXConfig(elem_dtype="q5_0", scale_rounding="search")
 # These have the least error for their size: an e4m3 scale fits a block better than a power of two does.
 # MXFP4 has no tensor scale, and so is the only one that reaches exactly 4.25 bits.
 CANDIDATES = (MXFP4, replace(NVFP4, block_size=32), NVFP4, replace(NVFP4, elem_dtype="fp6_e2m3", block_size=32), MXINT8)
@@ -49,6 +49,7 @@ class Destination(NamedTuple):
     check: Callable[[FqnToConfig], int] | None = None
     stored_bytes: Callable[[Tensor, str], int] = lambda weight, _: weight.nbytes  # of one weight, given its name
     groups: Callable[[Collection[str]], list[list[str]]] = sibling_groups  # of names that must have one format
+    calibrated: bool = False  # whether `gptq_` will round the weights on the way
 
 
 def choose(
@@ -86,7 +87,7 @@ def choose(
         available = _available_bytes(targets.values(), least, others, bits, max_bytes)
     except ValueError as error:
         raise ValueError(f"{error}. Some weights stay dense, because {refusal}" if refusal else str(error)) from None
-    errors = _group_errors(groups, options, *load())
+    errors = _group_errors(groups, options, *load(), destination.calibrated)
     if destination.check is None:
         return recipe(_least_error(sizes, errors, available))
 
@@ -227,19 +228,22 @@ def _available_bytes(
 
 
 def _group_errors(
-    groups: list[list[Target]], options: list[Options], model: nn.Module, batches: Iterable[Any]
+    groups: list[list[Target]], options: list[Options], model: nn.Module, batches: Iterable[Any], calibrated: bool
 ) -> list[Tensor]:
     """What each option of each group adds to the output error."""
     loaded = {target.fqn: target for target in plan(model, has_packable_dtypes).targets}
     members = [(loaded[t.fqn], index) for index, group in enumerate(groups) for t in group if any(options[index])]
-    found = _errors(model, [t for t, _ in members], [options[i] for _, i in members], as_batches(batches, model))
+    targets, their_options = [target for target, _ in members], [options[index] for _, index in members]
+    found = _errors(model, targets, their_options, as_batches(batches, model), calibrated)
     errors = [torch.zeros(len(some), dtype=torch.float64) for some in options]
     for (_, index), error in zip(members, found, strict=True):
         errors[index][[config is not None for config in options[index]]] += error
     return errors
 
 
-def _errors(model: nn.Module, targets: list[Target], options: list[Options], batches: list[Batch]) -> list[Tensor]:
+def _errors(
+    model: nn.Module, targets: list[Target], options: list[Options], batches: list[Batch], calibrated: bool
+) -> list[Tensor]:
     """What each config of each target adds to the output error."""
 
     @functools.lru_cache(maxsize=4)  # Casting for each batch costs little, and keeps no packed copies of the model.
@@ -249,7 +253,7 @@ def _errors(model: nn.Module, targets: list[Target], options: list[Options], bat
 
     if absent := [target.fqn for target in targets if target.weight.is_meta]:
         raise ValueError(f"{absent[0]} is on the meta device; load the model's weights first")
-    measured = Sensitivity(model, targets, roundings)
+    measured = Sensitivity(model, targets, roundings, calibrated)
     with evaluating(model):
         for batch in tqdm(batches, desc="Choosing formats", unit="batch", disable=None):
             measured.run(batch)

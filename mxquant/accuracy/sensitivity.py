@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mxquant._messages import listing
-from mxquant.accuracy.batches import Batch
+from mxquant.accuracy.batches import Batch, is_causal
 from mxquant.accuracy.gradients import Gradients
 from mxquant.accuracy.interception import Product, ProductInterceptor, merged_last
 from mxquant.accuracy.isolation import ModelState
@@ -27,11 +27,17 @@ class Sensitivity:
     """Sums of squares by target index, with an entry for each of the packed weights that `roundings(index)` gives.
 
     A target that no batch has reached has no key. Use `effects` only if `obstacle` is None, and otherwise `errors`.
+    If the weights will be `calibrated`, the changes leave out what `gptq_` is sure to correct.
     """
 
     def __init__(
-        self, model: nn.Module, targets: Sequence[Target], roundings: Callable[[int], Iterable[MXTensor]]
+        self,
+        model: nn.Module,
+        targets: Sequence[Target],
+        roundings: Callable[[int], Iterable[MXTensor]],
+        calibrated: bool = False,
     ) -> None:
+        self._calibrated, self._causal = calibrated, is_causal(model)
         self._model, self._targets, self._roundings = model, targets, roundings
         self._gradients = Gradients(model)
         self.sizes: dict[int, float] = {}  # sums of squares of each layer's output
@@ -97,6 +103,8 @@ class Sensitivity:
             with torch.no_grad():
                 for weight in self._roundings(index):
                     change = merged_last(redo(weight.to(y.device)) - y, features)
+                    if self._calibrated and not isinstance(self._targets[index].module, nn.Embedding):
+                        change = self._after_calibration(batch, change)
                     errors.append(sum_of_squares(batch.rows(change)))
                     if stash:
                         changes.append(stash(change.bfloat16()))  # bfloat16 is precise enough, and half the size.
@@ -111,6 +119,22 @@ class Sensitivity:
         self._gradients.backward(batch, output)
         with torch.no_grad():
             return copy_output(output)
+
+    def _after_calibration(self, batch: Batch, change: Tensor) -> Tensor:
+        """`change` without its mean, and without a causal model's first tokens.
+
+        These two can be most of the effect of plain rounding. But each comes from about one direction of the layer's
+        input, in which GPTQ leaves almost no error.
+        """
+        rows = batch.rows(change)
+        firsts = batch.first_tokens(change) if self._causal else None
+        later = rows if firsts is None else rows[~firsts]
+        if len(later) < 2:
+            return change
+        change = change - later.mean(0)
+        if firsts is not None and len(rows) == change[..., 0].numel():  # Padding would move the rows.
+            change.masked_fill_(firsts.view(*change.shape[:-1], 1), 0)
+        return change
 
     def _add_effects(self, index: int, features: list[int], changes: list[Fetch], gradient: Tensor) -> None:
         note_use(self._targets[index].weight)

@@ -9,7 +9,7 @@ from torch import nn
 from torchao.quantization import FqnToConfig
 
 from mxquant import MXConfig, choose_formats, compare, quantize_
-from mxquant.accuracy.budget import _least_error
+from mxquant.accuracy.budget import Destination, _least_error, choose
 
 FP4, INT8 = MXConfig(), MXConfig(elem_dtype="int8")
 
@@ -36,6 +36,19 @@ def test_the_search_finds_the_best_choice():
     for room in int(sizes.amin(1).sum()), 120, 160, 1000:
         fitting = [list(p) for p in itertools.product(range(3), repeat=6) if sizes[items, list(p)].sum() <= room]
         assert _least_error(sizes, errors, room) == min(fitting, key=lambda picks: errors[items, picks].sum())
+
+
+@pytest.mark.parametrize(("calibrated", "wider"), [(False, "layers.0.weight"), (True, "layers.1.weight")])
+def test_a_calibrated_model_spends_no_bits_on_a_constant_input(calibrated, wider):
+    """The first layer counts for less, but its input has a large mean, whose error GPTQ would remove."""
+    model = Sum([1, 3])
+    del model.layers[2]
+    model.layers[0].register_forward_pre_hook(lambda _, args: args[0] + 10)
+    destination, batches = Destination(calibrated=calibrated), [torch.randn(256, 64)]
+    recipe = choose(model, lambda: (model, batches), 6.25, None, lambda _: [FP4, INT8], destination)
+    assert [name for name, weight in packed(applied(model, recipe)[0]).items() if weight.elem_dtype == "int8"] == [
+        wider
+    ]
 
 
 def test_bits_go_where_the_output_needs_them():

@@ -73,10 +73,14 @@ class FormatOptions:
         return budget.preferred(model, self._options(model), self.destination(model, check))
 
     def recipe_within_budget(
-        self, model: Any, load: Callable[[], tuple[Any, Iterable[Any]]], check: Callable[[FqnToConfig], int]
+        self,
+        model: Any,
+        load: Callable[[], tuple[Any, Iterable[Any]]],
+        check: Callable[[FqnToConfig], int],
+        calibrated: bool = False,
     ) -> FqnToConfig:
         """The recipe of least error that `check` accepts. See `budget.choose` for the arguments."""
-        destination = self.destination(model, check)
+        destination = self.destination(model, check)._replace(calibrated=calibrated)
         options_for, filter_fn = self._options(model), self._encoder_filter(model)
         return budget.choose(model, load, self._bits, self._max_bytes, options_for, destination, filter_fn)
 

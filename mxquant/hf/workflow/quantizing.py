@@ -88,6 +88,12 @@ class Calibration(NamedTuple):
             raise ValueError(f"calibration_tokens={tokens!r} is not a positive whole number")
         return cls(gptq, distill, tokens, by_default)
 
+    def applies(self, source: SourceModel) -> bool:
+        """Whether this model's rounding is chosen from data. By default, a packed model's and an encoder's is not."""
+        if self.by_default and (source.checkpoint.is_packed or encoders.applies(source.empty())):
+            return False
+        return self.gptq or self.distill
+
     def needs_text(self, options: FormatOptions) -> bool:
         return self.gptq or self.distill or options.has_budget
 
@@ -179,10 +185,10 @@ def quantize(
 
 def run(source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None) -> Any:
     """`quantize`, from checked arguments."""
-    recipe, format = _choose(source, options, text)
+    recipe, format = _choose(source, options, calibration, text)
     recipe_for = options.recipe if recipe is None else lambda _: recipe
     model = distillation = None
-    if calibration.gptq and not calibration.distill:
+    if calibration.applies(source) and not calibration.distill:
         model, weights = _calibrated(source, recipe_for, calibration, text)
     if model is None:
         named = options.config if options.names_formats else FqnToConfig({})
@@ -200,10 +206,12 @@ def run(source: SourceModel, options: FormatOptions, calibration: Calibration, t
     return model
 
 
-def _choose(source: SourceModel, options: FormatOptions, text: Text | None) -> tuple[FqnToConfig | None, str | None]:
+def _choose(
+    source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None
+) -> tuple[FqnToConfig | None, str | None]:
     """The recipe, or None for `options.recipe`; and the checkpoint format to save in."""
     if options.has_budget:
-        return _recipe_within_budget(source, options, text), options.format
+        return _recipe_within_budget(source, options, calibration, text), options.format
     if options.is_default and not encoders.applies(source.empty()):
         recipe, format = defaults.choose(options, lambda: _empty(source), functools.partial(_check, source))
         return recipe, options.format if source.checkpoint.is_packed else format  # Its packed weights were not checked.
@@ -215,9 +223,7 @@ def _choose(source: SourceModel, options: FormatOptions, text: Text | None) -> t
 def _calibrated(
     source: SourceModel, recipe_for: Callable[[Any], FqnToConfig], calibration: Calibration, text: Text | None
 ) -> tuple[Any, Any]:
-    """The model after `gptq_`, and its summary. Both are None if the default calibration does not suit the model."""
-    if calibration.by_default and (source.checkpoint.is_packed or encoders.applies(source.empty())):
-        return None, None
+    """The model after `gptq_`, and its summary. Both are None if a default calibration cannot be done."""
     # The copy shares the dense weights, and gptq_ replaces them in the copy alone.
     model = copy.deepcopy(source.dense, {id(weight): weight for weight in source.dense.parameters()})
     remember(model, source.checkpoint, source.trust_remote_code)
@@ -254,13 +260,18 @@ def _gptq_(model: Any, recipe: FqnToConfig, batches: list[dict[str, Any]]) -> Su
     return replace(summary, **vars(summarize(model, chosen, bytes_before)))
 
 
-def _recipe_within_budget(source: SourceModel, options: FormatOptions, text: Text | None) -> FqnToConfig:
+def _recipe_within_budget(
+    source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None
+) -> FqnToConfig:
     def load() -> tuple[Any, list[Any]]:
         return source.dense, source.batches(text, tokens.CHOOSING_TOKENS, length=tokens.CHOOSING_LENGTH)
 
     model = source.dense if source.checkpoint.is_packed else _empty(source)  # The first raises.
     extra = 0 if formats.is_file(options.format) else _extra_weight_bytes(source)
-    return options.recipe_within_budget(model, load, lambda recipe: extra + _check(source, options.format, recipe))
+    calibrated = calibration.applies(source)
+    return options.recipe_within_budget(
+        model, load, lambda some: extra + _check(source, options.format, some), calibrated
+    )
 
 
 def _extra_weight_bytes(source: SourceModel) -> int:
