@@ -154,9 +154,9 @@ typedef struct {
 
 typedef struct {
   int64_t heads, key_heads, head_size;
-  int64_t window;        /* the keys that a token sees, its own included; 0 for all */
-  mxq_values sinks;      /* a score for each head, which joins its softmax */
-  float scale, soft_cap; /* a score is soft_cap * tanh(scale * product / soft_cap), or with 0, scale * product */
+  int64_t window;   /* the keys that a token sees, its own included; 0 for all */
+  mxq_values sinks; /* a score for each head, which joins its softmax */
+  float scale;      /* of each product of a query and a key */
 } mxq_attention;
 
 /* Contiguous float32 [sequences, tokens, width] in one of a step's buffers. The width is 0 if there is no operand. */
@@ -269,6 +269,10 @@ MXQ_API const char* mxq_isa_name(int32_t index);
 
 /* CPU only: the fastest instruction set that this machine can run, if the build left it out; otherwise null. */
 MXQ_API const char* mxq_missing_isa(void);
+
+/* CPU only: asks Linux for huge pages under the range. If `is_written`, it copies the contents to them now, which keeps
+ * their addresses. This is only a hint, and cannot fail. */
+MXQ_API void mxq_use_huge_pages(void* data, int64_t bytes, int32_t is_written);
 
 /* CPU only: writes ebits, mbits, bias, max_code, has_inf and twos_complement of an element type. */
 MXQ_API int32_t mxq_element(int32_t index, int32_t* fields);

@@ -85,6 +85,9 @@ class Library:
     def mxq_error(self, status):
         return f"status {status}".encode()
 
+    def mxq_use_huge_pages(self, data, size, is_written):
+        """It is only a hint."""
+
     def mxq_cast(self, _, x, out, rounding):
         signs = 4 * abi.Format.from_address(out.format).block_size
         packed = self._packed(out, x.outer * x.inner, x.length)

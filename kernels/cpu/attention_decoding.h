@@ -122,7 +122,7 @@ class KeySpan {
   // Masks a query's scores, turns them into weights under the new maximum, and rescales what was summed under the old.
   void exponentiate(const KeyHead& head, int query, int64_t first, int keys, float* partial) {
     float* const scores = scores_[query];
-    for (int i = 0; i < keys; i += kLanes) store(scores + i, head.capped(load<F32>(scores + i) * head.layer.scale));
+    for (int i = 0; i < keys; i += kLanes) store(scores + i, load<F32>(scores + i) * head.layer.scale);
     for (int key = 0; key < keys && head.call.mask; ++key) {
       if (head.is_padding(first + key)) scores[key] = -kInfinity;
     }

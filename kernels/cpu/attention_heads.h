@@ -65,12 +65,6 @@ struct KeyHead {
     return score[0];
   }
 
-  // cap * tanh(scores / cap), in a layer that has a cap.
-  MXQ_INLINE F32 capped(F32 scores) const {
-    const float cap = layer.soft_cap;
-    return cap ? cap - 2 * cap / (exp(scores * (2 / cap)) + 1.f) : scores;
-  }
-
   // Writes the new tokens that lie between two keys to the cache.
   void append(int64_t begin, int64_t end) const {
     with_rows(call.cache.format, size, [&](const auto rows) {

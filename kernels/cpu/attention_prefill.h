@@ -20,7 +20,6 @@ class QueryTile {
       const int keys = lesser<int64_t>(kSpan, end - key);
       memset(scores_, 0, sizeof scores_);
       multiply(scores_, keys, head.floats(head.keys, key, keys, copy_), head.padded, 1, queries_, head.size);
-      if (head.layer.soft_cap) cap(head, keys);
       if (head.call.mask || key < head.begin(first + count - 1) || key + keys > head.end(first)) mask(head, key, keys);
       exponentiate(keys, head.size);
       multiply(outputs_, head.size, head.floats(head.values, key, keys, copy_), 1, head.padded, scores_, keys);
@@ -50,12 +49,6 @@ class QueryTile {
       with_constant<kTileRows>(lesser(kTileRows, rows - row) - 1, [&](auto last) MXQ_LAMBDA {
         add_tile<last + 1>(out + row, x + row * row_pitch, row_pitch, depth_pitch, panel, depth);
       });
-    }
-  }
-
-  void cap(const KeyHead& head, int keys) {
-    for (int j = 0; j < keys; ++j) {
-      for (int q = 0; q < kPanelWidth; q += kLanes) store(scores_[j] + q, head.capped(load<F32>(scores_[j] + q)));
     }
   }
 

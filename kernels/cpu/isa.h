@@ -33,7 +33,7 @@ struct Linear : mxq_matrix {
 
 // The settings in an "attention" op.
 MXQ_INLINE mxq_attention attention_of(const mxq_op& op) {
-  return {op.sizes[0], op.sizes[1], op.sizes[2], op.sizes[3], op.values[0], op.factors[0], op.factors[1]};
+  return {op.sizes[0], op.sizes[1], op.sizes[2], op.sizes[3], op.values[0], op.factors[0]};
 }
 
 struct Kernels {

@@ -93,13 +93,13 @@ int32_t rope(const OpCall& c) {
 }
 
 // Appends the keys in[1] and the values in[2], if there are any, to the op's cache, and attends over it with in[0].
-// If factors[2] is set, tokens also see the later ones up to the step's `last_seen`.
+// If factors[1] is set, tokens also see the later ones up to the step's `last_seen`.
 int32_t attention(const OpCall& c) {
   const mxq_step& step = c.step;
   const mxq_attention layer = attention_of(c.op);
   return attend(c.context,
                 {layer, step.caches[c.op.state], step.sequences, step.tokens, step.position, step.mask, step.mask_pitch,
-                 c.op.factors[2] ? step.last_seen : nullptr, c.in(0), c.in(1), c.in(2), c.out(0)});
+                 c.op.factors[1] ? step.last_seen : nullptr, c.in(0), c.in(1), c.in(2), c.out(0)});
 }
 
 // out[0] += factors[0] * the mixture's output for in[0], routed by in[1]. matrices: the router, and the stacks for

@@ -15,6 +15,8 @@
 namespace mxq {
 namespace {
 
+constexpr int64_t kHugePage = 2 << 20;
+
 // torch.set_flush_denormal() acts on one thread only, and would make the bytes depend on which thread wrote them.
 class DefaultFloatMode {
  public:
@@ -111,12 +113,18 @@ int32_t run_tasks(const mxq_context& context, int64_t count, int64_t grain, Task
   return job.status;
 }
 
-void expect_writes([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & -kHugePage, end = (uintptr_t(data) + bytes) & -kHugePage;
-  if (begin + kHugePage < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only a hint
-#endif
+void expect_writes(void* data, int64_t bytes) {
+  if (bytes >= 2 * kHugePage) mxq_use_huge_pages(data, bytes, false);
 }
 
 }  // namespace mxq
+
+void mxq_use_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes,
+                        [[maybe_unused]] int32_t is_written) {
+#ifdef MADV_HUGEPAGE
+  using mxq::kHugePage;
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which needs Linux 6.1, and which older headers lack
+  const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & -kHugePage, end = (uintptr_t(data) + bytes) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, is_written ? kCollapse : MADV_HUGEPAGE);
+#endif
+}

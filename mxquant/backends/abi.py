@@ -123,7 +123,7 @@ class BlockRounding(ctypes.Structure):
     )
 
 
-_SIGNATURES: dict[str, tuple[type, list[type]]] = {
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "mxq_sources": (c_char_p, []),
     "mxq_error": (c_char_p, [c_int32]),
     "mxq_cast": (c_int32, [POINTER(Context), POINTER(Dense), POINTER(Packed), POINTER(Rounding)]),
@@ -140,6 +140,7 @@ _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "mxq_encode_rows": (c_int32, [POINTER(Context), POINTER(Dense), c_void_p, c_int32]),
     "mxq_decode_rows": (c_int32, [POINTER(Context), POINTER(Dense), c_void_p, c_int32]),
     "mxq_round_block": (c_int32, [POINTER(Context), POINTER(BlockRounding)]),
+    "mxq_use_huge_pages": (None, [c_void_p, c_int64, c_int32]),
     "mxq_isa_name": (c_char_p, [c_int32]),
     "mxq_missing_isa": (c_char_p, []),
 }

@@ -154,7 +154,6 @@ class Builder:
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
-        soft_cap: float = 0,
         bidirectional: bool = False,
     ) -> Buffer:
         """Causal attention over the KV cache of `layer`, whose `shape` is (key heads, head size).
@@ -171,7 +170,7 @@ class Builder:
             [queries.width],
             state=layer,
             sizes=[heads, *shape, window],
-            factors=[scale, soft_cap, bidirectional],
+            factors=[scale, bidirectional],
             values=[self.values(sinks, (heads,))],
         )[0]
 

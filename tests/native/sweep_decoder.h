@@ -80,7 +80,7 @@ struct Program : Operands {
                                    {q, k, v},
                                    {buffer(q.width)},
                                    {heads, key_heads, size, pick({0, 0, 1, 9, 300})},
-                                   {0.5f, float(pick({0, 5}))},
+                                   {0.5f},
                                    {pick(2) ? dense(heads) : mxq_values{}}});
     add({"add_linear", {mixed}, {x}, {}, {0.5f}}, {matrix(q.width, width)});
     mxq_operand y = add({"gated", {normed}, {buffer(inner)}, {pick(5)}}, {matrix(width, inner), matrix(width, inner)});

@@ -17,12 +17,12 @@ from transformers import GenerationMixin
 from mxquant._pickling import picklable
 from mxquant.accuracy.batches import evaluating
 from mxquant.engine import Unfusable
+from mxquant.engine.pages import move_to_huge_pages
 from mxquant.hf.families import FAMILIES
 from mxquant.hf.fusing.builder import decoder_family
 from mxquant.hf.fusing.forward import FusedForward
 from mxquant.hf.fusing.generation import FusedGenerate
 from mxquant.hf.fusing.methods import attach
-from mxquant.hf.fusing.pages import move_to_huge_pages
 
 __all__ = ["fuse_"]
 

@@ -16,9 +16,9 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from mxquant.backends import abi
 from mxquant.engine import Unfusable
+from mxquant.engine.pages import prefer_huge_pages
 from mxquant.hf.fusing.cache_formats import CACHE_FORMATS, MX_FORMATS, row_widths
 from mxquant.hf.fusing.packed_cache import MXCache, PackedLayer, set_format_, stored
-from mxquant.hf.fusing.pages import prefer_huge_pages
 
 # For the first view of each buffer: the buffer, its rows before the view, and its other views. So a buffer is
 # freed with the layers' tensors. Each entry is used once: two caches that share their tensors cannot both append to it.
