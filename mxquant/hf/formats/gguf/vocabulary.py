@@ -80,6 +80,11 @@ def _probe() -> str:
     return prose + "".join(random.Random(0).choices(pieces, k=4000))
 
 
+@functools.cache
+def _probe_pieces(name: str) -> list[Any]:
+    return PRE_TOKENIZERS[name].build().pre_tokenize_str(_probe())
+
+
 def to_keys(tokenizer: Any, size: int, end_ids: list[int], source: Metadata | None = None) -> Metadata:
     """The keys for a model with `size` embeddings that stops at `end_ids`. Raises ValueError if llama.cpp differs.
 
@@ -248,7 +253,7 @@ def _special_keys(tokenizer: Any, end_ids: list[int], size: int) -> Metadata:
 
 def _bpe_keys(original: Tokenizer, model: dict[str, Any]) -> Metadata:
     pieces = original.pre_tokenizer and original.pre_tokenizer.pre_tokenize_str(_probe())
-    names = [name for name, row in PRE_TOKENIZERS.items() if row.build().pre_tokenize_str(_probe()) == pieces]
+    names = [name for name in PRE_TOKENIZERS if _probe_pieces(name) == pieces]
     if not names:
         raise ValueError(
             f"the tokenizer splits text like none of these pre-tokenizers of llama.cpp: {', '.join(PRE_TOKENIZERS)}"
