@@ -19,7 +19,13 @@ def _errors_only(name: str) -> Iterator[None]:
         logger.removeFilter(keep)
 
 
-# One of its docstrings has a bad escape, which Python 3.12 reports unless the installer has compiled the file.
+def _is_not_about_torchao(record: logging.LogRecord) -> bool:
+    return not any(getattr(arg, "__module__", "").startswith("torchao.") for arg in record.args or ())
+
+
+# torch logs a deprecation for each of torchao's enums, and transformers imports more of them later.
+logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_torchao)
+# One of torchao's docstrings has a bad escape, which Python 3.12 reports unless the installer has compiled the file.
 warnings.filterwarnings("ignore", "invalid escape sequence", SyntaxWarning, r".*torchao")
 
 with _errors_only("torchao"), _errors_only("torch.utils._pytree"):

@@ -89,6 +89,13 @@ def test_a_new_process_is_light_and_quiet_and_loads_saved_weights(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.processes
+def test_the_support_for_transformers_imports_quietly(hf):
+    command = [sys.executable, "-c", "import mxquant.hf"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=PACKAGE.parent, timeout=900)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 class EveryOp(nn.Module):
     def __init__(self):
         super().__init__()
