@@ -37,6 +37,7 @@ extension_file = _find("_C").__file__
 make_wrapper_subclass = _find("Tensor._make_wrapper_subclass")
 no_torch_function = _find("_C.DisableTorchFunction")
 no_subclass_functions = _find("_C.DisableTorchFunctionSubclass")
+is_view = _find("Tensor._is_view")
 no_autocast = _find("_C._DisableAutocast")
 tree_leaves = _find("utils._pytree.tree_leaves")
 tree_map_only = _find("utils._pytree.tree_map_only")

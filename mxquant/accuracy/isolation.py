@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mxquant._torch_private import no_torch_function, tree_leaves
+from mxquant._torch_private import is_view, no_torch_function, tree_leaves
 from mxquant.interception.operands import is_in_place
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
@@ -144,5 +144,5 @@ class _SavedTensor:
                 x.data = memory
             if not torch.equal(memory, self._values):
                 memory.copy_(self._values)
-            if self._is_leaf and not x.is_leaf and x._base is None:
+            if self._is_leaf and not x.is_leaf and not is_view(x):
                 x.detach_()  # The run wrote values to it that have a gradient.
