@@ -147,7 +147,8 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=OUTPUT_FORMATS,
-        help="default: compressed-tensors, which transformers loads without mxquant, if it can express the model",
+        help="of the checkpoint; --elem-dtype sets the weights' (default: compressed-tensors, which vLLM and "
+        "transformers load, if it can express the model)",
     )
     parser.add_argument("--dtype", choices=_DTYPES, default="auto", help="default: the checkpoint's")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in OUT; other files there stay")

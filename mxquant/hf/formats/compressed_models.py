@@ -47,7 +47,7 @@ def _stored_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
         if module in dense:
             state[name] = weight.dequantize()
         elif not isinstance(module, nn.Linear):
-            raise ValueError(f"it holds the weights of nn.Linear layers, and {name} is not one")
+            raise ValueError(f"that format packs only nn.Linear layers, and {name} is not one")
     if not any(isinstance(tensor, MXTensor) for tensor in state.values()):
         raise ValueError("only layers that servers keep dense are packed")
     return state

@@ -236,7 +236,7 @@ def schemes_of(name: str, tensor: MXTensor) -> Schemes:
     if weights is None:
         raise ValueError(f"it does not support {format_title(format)}, the format of {name}")
     if tensor.dim() != 2 or tensor.axis != 1 or not name.endswith(".weight"):
-        raise ValueError(f"it holds the weights of nn.Linear layers, and {name} is not one")
+        raise ValueError(f"that format packs only nn.Linear layers, and {name} is not one")
     if tensor.shape[1] % format.block_size and not format.row_scaled:
         within_block = re.split(r"\.\d+\.", name.removesuffix(".weight"))[-1]
         raise ValueError(
