@@ -53,4 +53,4 @@ def _packed_footprint(self: Any, return_buffers: bool = True) -> int:
 _stock._load_pretrained_model = staticmethod(_load_and_record)
 _stock.save_pretrained = _check_and_save
 _stock.get_memory_footprint = _packed_footprint
-AutoHfQuantizer.from_config = classmethod(_find_quantizer_by_name)  # type: ignore[assignment]
+AutoHfQuantizer.from_config = classmethod(_find_quantizer_by_name)
