@@ -42,7 +42,9 @@ def test_a_budget_chooses_only_what_the_format_holds(quantize, hf, tmp_path, for
     status, out, _ = quantize(f"--bits 6 --no-gptq --format {format}")
     weights = list(packed(hf.load(tmp_path / "out")).values())
     assert status == 0 and f"in the {format} format" in out
-    assert len({weight.elem_dtype for weight in weights}) >= 2 and 5 < bits_per_weight(weights) <= 6
+    # Q5_0 takes 0.75 bits a value less in the file than in memory.
+    saved = 0.75 * sum(weight.numel() for weight in weights if weight.format.q5_0) / sum(map(torch.numel, weights))
+    assert len({weight.elem_dtype for weight in weights}) >= 2 and 5 < bits_per_weight(weights) - saved <= 6
 
 
 def test_head_and_skip(quantize, hf, tmp_path):

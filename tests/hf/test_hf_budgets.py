@@ -54,7 +54,7 @@ def test_mxfp6_is_a_candidate_for_vllm_and_float16_leaves_nvfp4(hf, source):
 def test_gguf_gets_only_rows_that_it_holds(hf, source, tmp_path, sizes, bits):
     model = hf.quantize(source(tiny(vocab_size=640, **sizes)), bits=bits, gptq=False, format="gguf")
     hf.save(model, tmp_path / "out.gguf")
-    assert all(weight.shape[1] % (32 if weight.tensor_scale is None else 64) == 0 for weight in packed(model).values())
+    assert all(weight.shape[1] % (64 if weight.block_size == 16 else 32) == 0 for weight in packed(model).values())
     assert len(packed(model)) >= 13
 
 
