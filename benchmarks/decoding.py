@@ -158,7 +158,7 @@ def summary(tables: dict[str, list[Row]], peers: list[LlamaBench]) -> Iterator[R
     ):
         ratios = {peer.name: [row[ours] / row[peer.name] for row in rows] for peer in peers}
         ranges = {f"Over {name}": f"{min(each):.1f} to {max(each):.1f}" for name, each in ratios.items()}
-        yield {"Speed of `model.generate` after `hf.fuse_`, over four models": case} | ranges
+        yield {"Speed-up of `model.generate` after `hf.fuse_`, in four models": case} | ranges
 
 
 @torch.inference_mode()
