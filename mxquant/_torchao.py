@@ -20,7 +20,7 @@ def _errors_only(name: str) -> Iterator[None]:
 
 
 def _is_not_about_torchao(record: logging.LogRecord) -> bool:
-    return not any(getattr(arg, "__module__", "").startswith("torchao.") for arg in record.args or ())
+    return not any(str(getattr(arg, "__module__", "")).startswith("torchao.") for arg in record.args or ())
 
 
 # torch logs a deprecation for each of torchao's enums, and transformers imports more of them later.

@@ -98,7 +98,7 @@ def test_an_update_that_dwarfs_the_weight_costs_what_quantizing_does(peft, confi
     assert error < 1.15 * relative_error(values(exact, names), wanted)
 
 
-@pytest.mark.parametrize("config", [MXConfig(), NVFP4, Float8Config()], ids=str)
+@pytest.mark.parametrize("config", [MXConfig(), NVFP4, MXConfig(elem_dtype="q5_0"), Float8Config()], ids=str)
 def test_rows_that_the_adapter_leaves_alone_keep_their_bytes(peft, config):
     quantize_(model := nn.Sequential(nn.Linear(70, 64)), config)  # no transformers model, and a ragged block
     old, model = model[0].weight, with_lora(peft, model, init_lora_weights=False, lora_alpha=0.2)
