@@ -27,7 +27,7 @@ EDGE_CASES = {
     "Qwen3": dict(_QWEN, num_key_value_heads=1),
     "Qwen3Moe": dict(_QWEN_MOE, head_dim=12, mlp_only_layers=[0]),
     "Granite": {},
-    "GraniteMoe": dict(num_local_experts=16, num_experts_per_tok=8),
+    "GraniteMoe": dict(num_local_experts=17, num_experts_per_tok=8),  # With 16, one token has a tie in its router.
     "GptOss": dict(num_local_experts=6, swiglu_limit=1.0),
 }
 
@@ -39,7 +39,7 @@ def assert_agree(model, summary, twin, tolerance=2e-4, **options):
 
 @pytest.mark.parametrize("family", EDGE_CASES)
 def test_edge_cases_on_each_backend(hf, family, backend, device):
-    # With half of 16 experts chosen, e2m1's 16-bit activations would be enough to tip a near tie in some router.
+    # With 8 of 17 experts chosen, e2m1's 16-bit activations would be enough to tip a near tie in some router.
     twin = build(family, "mxint8" if family == "GraniteMoe" else "mxfp4", intermediate_size=80, **EDGE_CASES[family])
     summary = hf.fuse_(model := copy.deepcopy(twin).to(device))
     if device.type == "cpu" and isinstance(backend, CpuKernels):

@@ -1,5 +1,6 @@
 """Our GGUF files in llama.cpp itself."""
 
+import itertools
 import random
 import re
 import subprocess
@@ -302,8 +303,12 @@ def test_llama_cpp_samples_as_the_model_does(hf, llama, missing, tmp_path):
     model, file = build(num_hidden_layers=1), tmp_path / "model.gguf"
     model.generation_config.update(do_sample=True, temperature=0.25, top_k=20, repetition_penalty=1.5)
     hf.save(model, file, tokenizer=byte_level())
-    command = [program, "-m", file, "-p", "Hi", "-n", "1", "-t", "1", "-no-cnv"]
-    log = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, errors="replace").stderr
+    # llama.cpp may drop the end of its log when it exits, so it is left waiting for input until the log is read.
+    command = [program, "-m", file, "-p", "Hi", "-t", "1", "-no-cnv", "--interactive-first"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, errors="replace", **pipes) as process:
+        log = "".join(itertools.takewhile(lambda line: "interactive mode." not in line, process.stderr))
+        process.kill()
     for setting in "temp = 0.250", "top_k = 20", "top_p = 1.000", "min_p = 0.000", "repeat_penalty = 1.500":
         assert setting in log
     assert "repeat_last_n = 512" in log and re.search("sampler chain: .*temp.*top-k.*top-p.*min-p", log)
