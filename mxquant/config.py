@@ -16,9 +16,9 @@ from mxquant.formats import (
     Packed,
     block_format,
     check_choice,
+    check_format_name,
     element_name,
     format_title,
-    is_q5_0,
     named_scale_type,
 )
 from mxquant.tensor import MXTensor
@@ -154,8 +154,7 @@ def as_config(config: Any, argument: str = "config") -> Any:
     """The MXConfig for a format's name or an element type. Anything else is returned as it is."""
     if not isinstance(config, str | torch.dtype):
         return config
-    if not is_q5_0(config):
-        element_name(config, argument)  # so that an error names the caller's argument
+    check_format_name(config, argument)  # so that an error names the caller's argument
     return MXConfig(elem_dtype=config)
 
 

@@ -114,14 +114,16 @@ def element_name(elem_dtype: str | torch.dtype, argument: str = "elem_dtype") ->
     return NAMED_FORMATS[elem_dtype].elem_dtype if elem_dtype in NAMED_FORMATS else str(elem_dtype)
 
 
-def is_q5_0(name: Any) -> bool:
-    """Whether this names Q5_0. It is a format for weights, and unlike the other names, implies no element type."""
-    return isinstance(name, str) and name == "q5_0"
+def check_format_name(name: Any, argument: str) -> None:
+    """Raise unless `name` is a format or an element type. `element_name` alone would refuse "q5_0"."""
+    if not (isinstance(name, str) and name == "q5_0"):
+        element_name(name, argument)
 
 
 def named_scale_type(elem_dtype: Any) -> str | None:
     """The scale type that a format's name implies. An element type implies none."""
-    return NAMED_FORMATS[elem_dtype].scale_type if isinstance(elem_dtype, str) and elem_dtype in NAMED_FORMATS else None
+    named = _WEIGHT_FORMATS.get(elem_dtype) if isinstance(elem_dtype, str) else None
+    return None if named is None else named.scale_type
 
 
 _FLAGS = ("hadamard", "reciprocal", "fbgemm", "interleaved", "rowwise", "q5_0")
@@ -230,14 +232,14 @@ NAMED_FORMATS = {
 }
 FORMAT_AND_ELEMENT_NAMES = (*NAMED_FORMATS, *ELEMENTS)
 Q5_0 = Format("fp6_e2m3", 32, "e4m3", "nearest", q5_0=True)
+_WEIGHT_FORMATS = NAMED_FORMATS | {"q5_0": Q5_0}
 WEIGHT_FORMAT_NAMES = (*FORMAT_AND_ELEMENT_NAMES, "q5_0")
 
 
 def format_name(format: Format) -> str:
     """The format's name if it has one, however its scales were rounded; or else its `spec`."""
     plain = replace(format, rowwise=False)
-    names = NAMED_FORMATS | {"q5_0": Q5_0}
-    return next((name for name, named in names.items() if same_encoding(named, plain)), format.spec)
+    return next((name for name, named in _WEIGHT_FORMATS.items() if same_encoding(named, plain)), format.spec)
 
 
 def format_title(format: Format) -> str:
@@ -275,7 +277,7 @@ def block_format(
     """The format that the public arguments describe, with their defaults filled in. `elem_dtype` may name a format."""
     check_choice("stochastic_casting", stochastic_casting, (False, True))
     check_choice("round_scales_to_power_of_2", round_scales_to_power_of_2, (False, True))
-    if is_q5_0(elem_dtype):
+    if isinstance(elem_dtype, str) and elem_dtype == "q5_0":
         options: dict[str, Any] = {"stochastic_casting": stochastic_casting, "hadamard": hadamard}
         scaled = block_format("nvfp4", Q5_0.block_size if block_size is None else block_size, scale_rounding, **options)
         return replace(scaled, elem_dtype=Q5_0.elem_dtype, q5_0=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxquant._messages import type_name
 from mxquant._torchao import AOBaseConfig, TorchAOBaseTensor
-from mxquant.formats import Format, Packed, block_format, element_name, is_q5_0, named_scale_type
+from mxquant.formats import Format, Packed, block_format, check_format_name, named_scale_type
 
 SCALE_DTYPES = {"e8m0": torch.float8_e8m0fnu, "e4m3": torch.float8_e4m3fn}
 
@@ -107,8 +107,7 @@ def requested_cast(
         if block_size is not None or scale_rounding is not None or stochastic_casting or not round_scales_to_power_of_2:
             raise ValueError("a config sets the block size and the rounding itself; put those options in the config")
         return what.weight_format, getattr(what, "stochastic_casting", False), what.activation_format
-    if not is_q5_0(what):
-        element_name(what, argument)  # so that an error names the caller's argument
+    check_format_name(what, argument)  # so that an error names the caller's argument
     format = block_format(
         what,
         block_size,

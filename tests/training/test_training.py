@@ -453,3 +453,9 @@ def test_nvfp4_layers_that_will_share_a_tensor_scale_train_under_it():
         assert_same_bits(layer(x).detach(), packed.gate_proj(x).detach())
         assert relative_error(gradients(layer, x)[0], gradients(packed.gate_proj, x)[0]) < 0.03
     assert model.up_proj.weight.grad is None
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "q5_0"])
+def test_gradients_refuse_a_format_with_e4m3_scales(name):
+    with pytest.raises(ValueError, match="is not an MX format"):
+        MXTrainingConfig(elem_dtype=name)
