@@ -202,8 +202,8 @@ typedef struct {
   const float *target, *feedback, *costs, *scales;
   float *values, *choices;
   int64_t outputs;
-  int32_t size, candidates, element;
-  float largest; /* Values are clipped to this magnitude, which is one of the element type's. */
+  int32_t size, candidates;
+  mxq_format format; /* gives the element type and its range */
 } mxq_block_rounding;
 
 MXQ_API int32_t mxq_abi_version(void);

@@ -152,7 +152,7 @@ int32_t mxq_decode_rows(const mxq_context* context, const mxq_dense* out, const 
 int32_t mxq_round_block(const mxq_context* context, const mxq_block_rounding* job) {
   const Kernels* kernels = kernels_for(context);
   if (!kernels || !job || job->size < 1 || job->size > 256 || job->candidates < 1 || job->outputs < 0 ||
-      job->element < 0 || job->element >= kElementCount)
+      !valid(&job->format))
     return MXQ_INVALID_ARGUMENT;
   return kernels->round_block(*context, *job);
 }

@@ -5,8 +5,8 @@
 #include "memory.h"
 
 // The element value nearest to x. Adding a number whose last bit is worth one step rounds to a whole step.
-MXQ_INLINE F32 nearest_element(F32 x, const Element& e, F32 largest) {
-  const F32 clipped = greater(lesser(x, largest), -largest);
+MXQ_INLINE F32 nearest_element(F32 x, const Element& e) {
+  const F32 largest = splat<F32>(as_float(e.max_bits())), clipped = greater(lesser(x, largest), -largest);
   const F32 binade = F32(greater(I32(clipped) & kInfBits, splat<I32>(e.min_normal_bits())));
   const F32 shift = binade * (1.5f * float(1 << (23 - e.mbits)));
   return (clipped + shift) - shift;
@@ -15,7 +15,7 @@ MXQ_INLINE F32 nearest_element(F32 x, const Element& e, F32 largest) {
 // Rounds the blocks of up to kLanes outputs, from `first` on.
 inline void round_lanes(const mxq_block_rounding& job, int64_t first) {
   const int64_t count = job.outputs - first;
-  const Element e = element(job.element);
+  const Element e = cast_element(job.format);
   const auto row = [&](const float* matrix, int i)
                        MXQ_LAMBDA { return load_floats(matrix + i * job.outputs + first, count); };
   F32 target[256], errors[256], trial[256], best[256];
@@ -40,7 +40,7 @@ inline void round_lanes(const mxq_block_rounding& job, int64_t first) {
     F32 loss = {};
     for (int i = 0; i < job.size; ++i) {
       const F32 scaled = greater(lesser(target[i] * multiplier, limit), -limit), wanted = corrected(scaled, i);
-      trial[i] = nearest_element(wanted, e, splat<F32>(job.largest));
+      trial[i] = nearest_element(wanted, e);
       errors[i] = scaled - trial[i];
       const F32 miss = wanted - trial[i];
       loss = mul_add(miss * job.costs[i], miss, loss);

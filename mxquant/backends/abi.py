@@ -118,8 +118,8 @@ class BlockRounding(ctypes.Structure):
     _fields_ = _fields(
         (c_void_p, "target feedback costs scales values choices"),
         (c_int64, "outputs"),
-        (c_int32, "size candidates element"),
-        (c_float, "largest"),
+        (c_int32, "size candidates"),
+        (Format, "format"),
     )
 
 

@@ -88,6 +88,5 @@ class CpuKernels(Kernels):
     def round_block(self, format: Format, *arrays: Tensor) -> None:
         """`accuracy.gptq.blocks.round_block`, with its arguments."""
         (size, outputs), candidates = arrays[0].shape, len(arrays[3])
-        element = format_record(format.spec).element
-        job = abi.BlockRounding(*map(Tensor.data_ptr, arrays), outputs, size, candidates, element, format.element.max)
+        job = abi.BlockRounding(*map(Tensor.data_ptr, arrays), outputs, size, candidates, format_record(format.spec))
         self.check(self.library.mxq_round_block(self.context(arrays[0]), job))

@@ -185,10 +185,11 @@ def quantize(
 
 def run(source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None) -> Any:
     """`quantize`, from checked arguments."""
-    recipe, format = _choose(source, options, calibration, text)
+    calibrated = calibration.applies(source)
+    recipe, format = _choose(source, options, calibrated, text)
     recipe_for = options.recipe if recipe is None else lambda _: recipe
     model = distillation = None
-    if calibration.applies(source) and not calibration.distill:
+    if calibrated and not calibration.distill:
         model, weights = _calibrated(source, recipe_for, calibration, text)
     if model is None:
         named = options.config if options.names_formats else FqnToConfig({})
@@ -207,11 +208,11 @@ def run(source: SourceModel, options: FormatOptions, calibration: Calibration, t
 
 
 def _choose(
-    source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None
+    source: SourceModel, options: FormatOptions, calibrated: bool, text: Text | None
 ) -> tuple[FqnToConfig | None, str | None]:
     """The recipe, or None for `options.recipe`; and the checkpoint format to save in."""
     if options.has_budget:
-        return _recipe_within_budget(source, options, calibration, text), options.format
+        return _recipe_within_budget(source, options, calibrated, text), options.format
     if options.is_default and not encoders.applies(source.empty()):
         recipe, format = defaults.choose(options, lambda: _empty(source), functools.partial(_check, source))
         return recipe, options.format if source.checkpoint.is_packed else format  # Its packed weights were not checked.
@@ -261,14 +262,13 @@ def _gptq_(model: Any, recipe: FqnToConfig, batches: list[dict[str, Any]]) -> Su
 
 
 def _recipe_within_budget(
-    source: SourceModel, options: FormatOptions, calibration: Calibration, text: Text | None
+    source: SourceModel, options: FormatOptions, calibrated: bool, text: Text | None
 ) -> FqnToConfig:
     def load() -> tuple[Any, list[Any]]:
         return source.dense, source.batches(text, tokens.CHOOSING_TOKENS, length=tokens.CHOOSING_LENGTH)
 
     model = source.dense if source.checkpoint.is_packed else _empty(source)  # The first raises.
     extra = 0 if formats.is_file(options.format) else _extra_weight_bytes(source)
-    calibrated = calibration.applies(source)
     return options.recipe_within_budget(
         model, load, lambda some: extra + _check(source, options.format, some), calibrated
     )

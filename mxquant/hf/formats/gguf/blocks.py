@@ -50,10 +50,17 @@ def checked_type(packed: Packed) -> Type:
     if not packed.scale.is_meta and int(packed.scale.max()) >= (0x7F if format.scale_type == "e4m3" else 0xFF):
         raise ValueError("it has NaN or negative scales, which llama.cpp would read as other values")
     if kind == Type.Q5_0 and not packed.scale.is_meta:
-        steps = reference.scale_values(packed.scale, packed.tensor_scale, format) * 2.0**-format.element.mbits
+        steps = _q5_0_steps(packed.scale, packed)
         if not torch.equal(steps.half().float(), steps):
             raise ValueError("Q5_0's float16 cannot hold its scales; use MXINT8 there")
     return kind
+
+
+def _q5_0_steps(scale: Tensor, packed: Packed) -> Tensor:
+    """What one integer step is worth under each of these scale bytes of `packed`. Q5_0 stores that as its scale."""
+    assert packed.tensor_scale is not None
+    values = reference.scale_values(scale, packed.tensor_scale.to(scale.device), packed.format)
+    return values * 2.0**-packed.format.element.mbits
 
 
 def check_input_order(kind: Type, length: int, order: Tensor | None) -> None:
@@ -94,8 +101,7 @@ def encode(packed: Packed, kind: Type) -> np.ndarray:
     integers = torch.from_numpy(table.numpy()[reference.unpack(qdata, element.bits).numpy()])
     integers = integers.unflatten(-1, (-1, 32))
     if kind == Type.Q5_0:
-        assert packed.tensor_scale is not None
-        steps = reference.scale_values(scale, packed.tensor_scale.cpu(), packed.format) * 2.0**-element.mbits
+        steps = _q5_0_steps(scale, packed)
         # Codes are offset by 16. Bit j of the high bits belongs to code j, and byte j has the rest of j and j + 16.
         codes = (integers + 16).view(torch.uint8)
         high = torch.from_numpy(np.packbits((codes >> 4).numpy(), -1, "little"))
