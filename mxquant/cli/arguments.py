@@ -147,8 +147,8 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=OUTPUT_FORMATS,
-        help="of the checkpoint; --elem-dtype sets the weights' (default: compressed-tensors, which vLLM and "
-        "transformers load, if it can express the model)",
+        help="the checkpoint's format; for the weights' format, see --elem-dtype (default: compressed-tensors, which "
+        "vLLM and transformers load, if it can express the model)",
     )
     parser.add_argument("--dtype", choices=_DTYPES, default="auto", help="default: the checkpoint's")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in OUT; other files there stay")

@@ -74,9 +74,8 @@ class RoundedProduct:
         groups = self.args[6] if self.args[6:] else self.kwargs.get("groups", 1)
         if self.name.startswith("conv") and groups > 1:
             for dim, label in enumerate(labels):
-                if (
-                    label in summed and label in ("i", "o") and (which, dim) != (1, 1)
-                ):  # That dimension holds one group.
+                # The weight's second dimension holds the channels of only one group.
+                if label in summed and label in ("i", "o") and (which, dim) != (1, 1):
                     grouped = rounded(x.unflatten(dim, (groups, -1)), (*labels[:dim], "group", *labels[dim:]))
                     return grouped.flatten(dim, dim + 1)
         return rounded(x)
